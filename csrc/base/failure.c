@@ -1,0 +1,35 @@
+#include "base/failure.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+JACCL_PRINTF(3, 0)
+static void append(char *text, size_t capacity, const char *format, va_list arguments) {
+    size_t used = strlen(text);
+    if (vsnprintf(text + used, capacity - used, format, arguments) < 0) {
+        text[used] = '\0';
+    }
+}
+
+enum jaccl_status jaccl_failure_set(struct jaccl_failure *failure, enum jaccl_status status,
+                                    uint64_t ranks, const char *format, ...) {
+    if (failure->status != JACCL_OK) {
+        return failure->status;
+    }
+    failure->status = status;
+    failure->ranks = ranks;
+    failure->message[0] = '\0';
+    va_list arguments;
+    va_start(arguments, format);
+    append(failure->message, sizeof failure->message, format, arguments);
+    va_end(arguments);
+    return status;
+}
+
+void jaccl_text_append(char *text, size_t capacity, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    append(text, capacity, format, arguments);
+    va_end(arguments);
+}

@@ -1,0 +1,42 @@
+// The one status type, and the record of what went wrong. The code that finds a failure
+// describes it here; callers only pass it up.
+#ifndef JACCL_BASE_FAILURE_H
+#define JACCL_BASE_FAILURE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define JACCL_PRINTF(text, first) __attribute__((format(printf, text, first)))
+
+// These numbers travel between ranks, and _errors.py maps each to an exception.
+enum jaccl_status {
+    JACCL_OK,
+    JACCL_UNAVAILABLE,
+    JACCL_PEER_TIMEOUT,
+    JACCL_PEER_LOST,
+    JACCL_MISMATCH,
+    JACCL_LINK_FAILED,
+    JACCL_ABORTED,
+    JACCL_NO_MEMORY,
+    JACCL_CLOSED,
+    JACCL_STATUS_COUNT,
+};
+
+enum {
+    JACCL_MESSAGE_BYTES = 1024,
+};
+
+struct jaccl_failure {
+    uint64_t ranks; // mask of the world ranks at fault
+    enum jaccl_status status;
+    char message[JACCL_MESSAGE_BYTES];
+};
+
+// Keeps the first cause: a record that is not JACCL_OK stays as it is. Returns its status.
+enum jaccl_status jaccl_failure_set(struct jaccl_failure *failure, enum jaccl_status status,
+                                    uint64_t ranks, const char *format, ...) JACCL_PRINTF(4, 5);
+
+// Adds to the string in `text`, cutting off what does not fit.
+void jaccl_text_append(char *text, size_t capacity, const char *format, ...) JACCL_PRINTF(3, 4);
+
+#endif

@@ -1,0 +1,139 @@
+#include "base/platform.h"
+
+#include <assert.h>
+#include <errno.h>
+#include <sched.h>
+#include <signal.h>
+#include <sys/socket.h>
+#include <time.h>
+#include <unistd.h>
+
+// For calls that fail only when given an object that we have corrupted.
+static void expect_success(int result) {
+    assert(result == 0);
+    (void)result;
+}
+
+static struct timespec to_timespec(uint64_t time_ns) {
+    return (struct timespec){
+        .tv_sec = (time_t)(time_ns / JACCL_SECOND),
+        .tv_nsec = (long)(time_ns % JACCL_SECOND),
+    };
+}
+
+#if defined(__APPLE__)
+
+uint64_t jaccl_clock_ns(void) {
+    return clock_gettime_nsec_np(CLOCK_UPTIME_RAW);
+}
+
+static bool condition_init(pthread_cond_t *condition) {
+    return pthread_cond_init(condition, NULL) == 0;
+}
+
+static int condition_wait(struct jaccl_bell *bell, uint64_t timeout_ns) {
+    struct timespec duration = to_timespec(timeout_ns);
+    return pthread_cond_timedwait_relative_np(&bell->condition, &bell->mutex, &duration);
+}
+
+int jaccl_socket_silence(int descriptor) {
+    int on = 1;
+    return setsockopt(descriptor, SOL_SOCKET, SO_NOSIGPIPE, &on, sizeof on);
+}
+
+#else
+
+uint64_t jaccl_clock_ns(void) {
+    struct timespec now;
+    expect_success(clock_gettime(CLOCK_MONOTONIC, &now));
+    return (uint64_t)now.tv_sec * JACCL_SECOND + (uint64_t)now.tv_nsec;
+}
+
+static bool condition_init(pthread_cond_t *condition) {
+    pthread_condattr_t attributes;
+    if (pthread_condattr_init(&attributes) != 0) {
+        return false;
+    }
+    bool made = pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC) == 0 &&
+                pthread_cond_init(condition, &attributes) == 0;
+    expect_success(pthread_condattr_destroy(&attributes));
+    return made;
+}
+
+static int condition_wait(struct jaccl_bell *bell, uint64_t timeout_ns) {
+    struct timespec deadline = to_timespec(jaccl_clock_ns() + timeout_ns);
+    return pthread_cond_timedwait(&bell->condition, &bell->mutex, &deadline);
+}
+
+int jaccl_socket_silence(int descriptor) {
+    (void)descriptor;
+    return MSG_NOSIGNAL;
+}
+
+#endif
+
+size_t jaccl_page_bytes(void) {
+    return (size_t)sysconf(_SC_PAGESIZE);
+}
+
+void jaccl_yield(void) {
+    expect_success(sched_yield());
+}
+
+void jaccl_nap(uint64_t duration_ns) {
+    struct timespec duration = to_timespec(duration_ns);
+    if (nanosleep(&duration, NULL) != 0) {
+        assert(errno == EINTR); // a signal only shortens the nap
+    }
+}
+
+bool jaccl_bell_init(struct jaccl_bell *bell) {
+    bell->rung = false;
+    if (pthread_mutex_init(&bell->mutex, NULL) != 0) {
+        return false;
+    }
+    if (!condition_init(&bell->condition)) {
+        expect_success(pthread_mutex_destroy(&bell->mutex));
+        return false;
+    }
+    return true;
+}
+
+void jaccl_bell_ring(struct jaccl_bell *bell) {
+    expect_success(pthread_mutex_lock(&bell->mutex));
+    bell->rung = true;
+    expect_success(pthread_mutex_unlock(&bell->mutex));
+    expect_success(pthread_cond_signal(&bell->condition));
+}
+
+void jaccl_bell_await(struct jaccl_bell *bell, uint64_t timeout_ns) {
+    expect_success(pthread_mutex_lock(&bell->mutex));
+    if (!bell->rung) {
+        int result = condition_wait(bell, timeout_ns);
+        expect_success(result == ETIMEDOUT ? 0 : result);
+    }
+    bell->rung = false;
+    expect_success(pthread_mutex_unlock(&bell->mutex));
+}
+
+void jaccl_bell_destroy(struct jaccl_bell *bell) {
+    expect_success(pthread_cond_destroy(&bell->condition));
+    expect_success(pthread_mutex_destroy(&bell->mutex));
+}
+
+bool jaccl_thread_start(pthread_t *thread, void *(*run)(void *), void *argument) {
+    sigset_t blocked;
+    sigset_t previous;
+    expect_success(sigfillset(&blocked));
+    // A fault must still reach whoever reports crashes.
+    expect_success(sigdelset(&blocked, SIGSEGV));
+    expect_success(sigdelset(&blocked, SIGBUS));
+    expect_success(pthread_sigmask(SIG_SETMASK, &blocked, &previous));
+    bool started = pthread_create(thread, NULL, run, argument) == 0;
+    expect_success(pthread_sigmask(SIG_SETMASK, &previous, NULL));
+    return started;
+}
+
+void jaccl_thread_join(pthread_t thread) {
+    expect_success(pthread_join(thread, NULL));
+}

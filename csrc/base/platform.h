@@ -1,0 +1,50 @@
+// Clocks, sleeping and threads: the one place where macOS and Linux differ.
+#ifndef JACCL_BASE_PLATFORM_H
+#define JACCL_BASE_PLATFORM_H
+
+#include <pthread.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define JACCL_MICROSECOND UINT64_C(1000)
+#define JACCL_MILLISECOND UINT64_C(1000000)
+#define JACCL_SECOND UINT64_C(1000000000)
+#define JACCL_FOREVER UINT64_MAX
+
+// Monotonic, and the same in every process of a machine.
+uint64_t jaccl_clock_ns(void);
+size_t jaccl_page_bytes(void);
+
+// Three ways to wait a moment, from the shortest to the cheapest.
+static inline void jaccl_relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
+void jaccl_yield(void);
+void jaccl_nap(uint64_t duration_ns);
+
+// Wakes one sleeping thread. A ring that comes first is kept for the next wait.
+struct jaccl_bell {
+    pthread_mutex_t mutex;
+    pthread_cond_t condition;
+    bool rung;
+};
+
+bool jaccl_bell_init(struct jaccl_bell *bell);
+void jaccl_bell_ring(struct jaccl_bell *bell);
+void jaccl_bell_await(struct jaccl_bell *bell, uint64_t timeout_ns);
+void jaccl_bell_destroy(struct jaccl_bell *bell);
+
+// The thread takes no signals, so Ctrl-C reaches Python's.
+bool jaccl_thread_start(pthread_t *thread, void *(*run)(void *), void *argument);
+void jaccl_thread_join(pthread_t thread);
+
+// Keeps writes to a closed socket from raising SIGPIPE. Gives the flags to pass to sendmsg, or
+// -1 with errno set.
+int jaccl_socket_silence(int descriptor);
+
+#endif

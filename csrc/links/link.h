@@ -1,0 +1,87 @@
+// A link is a queue of frames in each direction, over one cable, socket or shared mapping. It
+// delivers frames whole and in order, or records a failure; it never delivers anything else.
+//
+// No operation blocks. One thread at a time uses a link, though not always the same one.
+#ifndef JACCL_LINKS_LINK_H
+#define JACCL_LINKS_LINK_H
+
+#include <assert.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "base/failure.h"
+
+enum {
+    // Leaves a link 128 bytes of a 128 KiB frame for the header and its own envelope.
+    JACCL_MAX_PAYLOAD_BYTES = 128 * 1024 - 128,
+    // What an urgent frame may carry, and how many of them a link keeps room for.
+    JACCL_MAX_URGENT_BYTES = 2048,
+    JACCL_URGENT_FRAMES = 2,
+    JACCL_LINK_NAME_BYTES = 256,
+};
+
+// What the ranks of a call must agree on.
+struct jaccl_signature {
+    uint64_t bytes;
+    uint32_t dtype;
+    uint8_t operation;
+    uint8_t reduction;
+    uint8_t root;
+    uint8_t algorithm;
+};
+
+// A link reads only `length`, and carries the rest untouched. It adds an envelope of its own,
+// with at least a sequence number.
+struct jaccl_header {
+    struct jaccl_signature signature;
+    uint32_t stream;
+    uint32_t call;
+    uint32_t length; // of the payload
+    uint16_t credits;
+    uint16_t kind;
+};
+
+static_assert(sizeof(struct jaccl_header) == 32, "the header is part of the wire protocol");
+
+struct jaccl_link;
+
+// Payloads are aligned to at least 16 bytes.
+struct jaccl_link_operations {
+    // Room for the next frame's payload, or NULL if there is none now. Takes nothing until
+    // `commit`, so a reservation may be abandoned; it lasts through `peek` and no other
+    // operation. An urgent frame may use room that others leave free.
+    void *(*reserve)(struct jaccl_link *link, uint32_t length, bool urgent);
+
+    // Sends the reserved frame. If `payload` is not the reserved room, the link copies from it,
+    // and has let go of it on return.
+    void (*commit)(struct jaccl_link *link, const struct jaccl_header *header, const void *payload);
+
+    // The payload of the oldest frame, with its header copied out and its length checked; or NULL
+    // if none has arrived. The payload stays in place, through any operation, until `release`.
+    const void *(*peek)(struct jaccl_link *link, struct jaccl_header *header);
+    void (*release)(struct jaccl_link *link);
+
+    // Pushes out what is waiting, and tells whether every committed frame has left. A thorough
+    // pump, some twenty times a second, also makes the checks that cost a system call.
+    bool (*pump)(struct jaccl_link *link, bool thorough);
+
+    // Frees the link and all that it holds.
+    void (*close)(struct jaccl_link *link);
+};
+
+// The first member of each transport's own structure.
+struct jaccl_link {
+    const struct jaccl_link_operations *operations;
+    unsigned peer;   // its world rank
+    int descriptor;  // for a forked child to close, or -1
+    bool needs_pump; // output is held back until somebody pumps
+
+    // Set by whichever operation finds the failure; `peek` then gives nothing more. A peer that
+    // hangs up is JACCL_PEER_LOST, set only once all that it sent has been released. A failed link
+    // still sends if it safely can, so that the peer hears why.
+    struct jaccl_failure failure;
+
+    char name[JACCL_LINK_NAME_BYTES]; // for messages: "the cable between ... and ..."
+};
+
+#endif

@@ -1,0 +1,19 @@
+from typing import final
+
+MAX_PAYLOAD_BYTES: int
+
+def memory_held() -> int: ...
+def fail_allocation(nth: int, /) -> int: ...
+
+@final
+class Link:
+    def try_send(self, payload: bytes, urgent: bool = False) -> bool: ...
+    def try_receive(self) -> bytes | None: ...
+    def pump(self) -> bool: ...
+    def close(self) -> None: ...
+
+# csrc/python/rdma.c
+
+# csrc/python/host_links.c
+
+# The engine
