@@ -1,5 +1,7 @@
 """Collectives between Macs over Thunderbolt 5 RDMA."""
 
+from jaccl._config import Config, Options
+from jaccl._device_file import parse_devices
 from jaccl._errors import (
     AbortedError,
     AuthError,
@@ -11,15 +13,20 @@ from jaccl._errors import (
     PeerTimeoutError,
     UnavailableError,
 )
+from jaccl._topology import Topology
 
 __all__ = [
     "AbortedError",
     "AuthError",
+    "Config",
     "ConfigError",
     "Error",
     "LinkError",
     "MismatchError",
+    "Options",
     "PeerLostError",
     "PeerTimeoutError",
+    "Topology",
     "UnavailableError",
+    "parse_devices",
 ]

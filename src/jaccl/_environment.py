@@ -1,0 +1,185 @@
+"""Reading a `Config` and `Options` from jaccl's, MLX's and the launchers' variables."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from jaccl import _config
+from jaccl._config import Config, Options, blame
+from jaccl._device_file import read_file
+from jaccl._errors import ConfigError
+
+T = TypeVar("T")
+
+# In each of these, the first name that is set wins.
+RANK = ("JACCL_RANK", "MLX_RANK")
+SIZE = ("JACCL_SIZE",)
+DEVICES = ("JACCL_IBV_DEVICES", "MLX_IBV_DEVICES", "MLX_JACCL_DEVICES")
+COORDINATOR = ("JACCL_COORDINATOR", "MLX_JACCL_COORDINATOR")
+RING = ("JACCL_RING", "MLX_JACCL_RING")
+TRANSPORT = ("JACCL_TRANSPORT",)
+TIMEOUT = ("JACCL_TIMEOUT", "NUVEC_DISTRIBUTED_TIMEOUT")
+KEY = ("JACCL_KEY", "NUVEC_DISTRIBUTED_KEY")
+BULK = ("JACCL_BULK",)
+
+# Each launcher's names for the rank and for the size. A launcher comes before those that are
+# used to start it.
+_LAUNCHERS = {
+    "torchrun": (("RANK",), ("WORLD_SIZE",)),
+    "Open MPI": (("OMPI_COMM_WORLD_RANK",), ("OMPI_COMM_WORLD_SIZE",)),
+    "MPICH": (("PMI_RANK",), ("PMI_SIZE",)),
+    "srun": (("SLURM_PROCID",), ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")),
+}
+
+# Without a rank and a size, these still show that a group was meant. RANK is too common a word.
+_SIGNS_OF_A_JOB = (
+    *DEVICES,
+    *SIZE,
+    *COORDINATOR,
+    *("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "PMI_RANK", "PMI_SIZE", "PMI_ID"),
+    *("PMIX_RANK", "MLX_HOSTFILE", "WORLD_SIZE"),
+)
+
+
+@dataclass(frozen=True)
+class _Variable:
+    name: str
+    value: str
+
+    def __str__(self) -> str:
+        return f"{self.name}={self.value}"
+
+    def parse(self, convert: Callable[[str], T]) -> T:
+        with blame(self.name):
+            return convert(self.value)
+
+
+def read_config() -> Config | None:
+    """The group that the environment describes, or None when it describes none."""
+    transport = _read(TRANSPORT, _config.check_transport)
+    rank, size, devices = _find(RANK), _find(SIZE), _find(DEVICES)
+    launcher = None
+    if rank is None:
+        job = _find_job()
+        if job is None:
+            _refuse_half_a_job()
+            return None
+        launcher, rank, job_size = job
+        if size and size.parse(_size) != job_size.parse(_size):
+            raise ConfigError(f"{size}, but {launcher} started another number of ranks: {job_size}")
+        size = job_size
+
+    settings: dict[str, Any] = {}
+    if devices:
+        with blame(str(devices)):
+            settings = _config.file_settings(read_file(devices.value))
+    elif size is None:
+        raise _no_size_error(rank)
+    count = size.parse(_size) if size else len(settings["devices"])
+    number = rank.parse(lambda text: _config.check_rank(_integer(text), count))
+
+    if coordinator := _read(COORDINATOR, _config.check_address):
+        settings["coordinator"] = coordinator
+    elif launcher == "torchrun" and count > 1:
+        settings["coordinator"] = _torchrun_coordinator() or settings.get("coordinator")
+    if _find(RING):
+        settings["ring"] = True
+    with blame(", ".join(str(each) for each in (devices, size, _find(TRANSPORT)) if each)):
+        return Config(number, size=count, transport=transport, **settings)
+
+
+def read_options(
+    timeout: float | None = None,
+    key: bytes | str | None = None,
+    side_channel: Callable[[bytes], bytes] | None = None,
+) -> Options:
+    """The options given, with the environment's in place of those that are None."""
+    if timeout is None:
+        timeout = _read(TIMEOUT, _seconds) or Options.timeout
+    if key is None:
+        key = _read(KEY, lambda text: _config.check_key(os.fsencode(text)))
+    return Options(timeout, key, side_channel, bulk=_read(BULK, _switch) is not False)
+
+
+def _find(names: tuple[str, ...]) -> _Variable | None:
+    for name in names:
+        if name in os.environ:
+            return _Variable(name, os.environ[name].strip())
+    return None
+
+
+def _read(names: tuple[str, ...], convert: Callable[[str], T]) -> T | None:
+    variable = _find(names)
+    return variable.parse(convert) if variable else None
+
+
+def _find_job() -> tuple[str, _Variable, _Variable] | None:
+    """A launcher's name, and its variables for the rank and the size."""
+    job_of_one = None
+    for launcher, (rank_names, size_names) in _LAUNCHERS.items():
+        rank, size = _find(rank_names), _find(size_names)
+        if not rank or not size or (launcher == "srun" and _is_batch_script()):
+            continue
+        # What is left of a job of one must not hide a job of several.
+        if size.parse(_integer) != 1:
+            return launcher, rank, size
+        job_of_one = job_of_one or (launcher, rank, size)
+    return job_of_one
+
+
+def _is_batch_script() -> bool:
+    """Slurm gives a batch script the rank 0 and the job's size, although it runs only once."""
+    in_a_step = _find(("SLURM_STEP_ID", "SLURM_STEPID", "SLURM_STEP_NUM_TASKS"))
+    return "SLURM_JOB_ID" in os.environ and not in_a_step and _read(("SLURM_PROCID",), str) == "0"
+
+
+def _refuse_half_a_job() -> None:
+    sign = _find(_SIGNS_OF_A_JOB)
+    if sign and str(sign) != "WORLD_SIZE=1":
+        raise ConfigError(
+            f"{sign.name} is set, but JACCL_RANK (or MLX_RANK) is not, and no launcher gives both "
+            "a rank and a size; set JACCL_RANK, with JACCL_IBV_DEVICES or JACCL_SIZE"
+        )
+
+
+def _no_size_error(rank: _Variable) -> ConfigError:
+    remedy = "set JACCL_IBV_DEVICES (or MLX_IBV_DEVICES) to a device file, or set JACCL_SIZE"
+    if rank.name == "MLX_RANK":
+        remedy += "; under mlx.launch, use --backend jaccl or jaccl-ring"
+    return ConfigError(f"{rank}, but nothing gives the size: {remedy}")
+
+
+def _torchrun_coordinator() -> str | None:
+    host, port = _find(("MASTER_ADDR",)), _find(("MASTER_PORT",))
+    if not host or not port:
+        return None
+    # torchrun's own store listens on MASTER_PORT.
+    address = _config.format_address(host.value, port.parse(_integer) + 1)
+    with blame(f"{host} and the port after {port}"):
+        return _config.check_address(address)
+
+
+def _integer(text: str) -> int:
+    if not re.fullmatch(r"[+-]?[0-9]{1,18}", text):
+        raise ConfigError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def _size(text: str) -> int:
+    return _config.check_size(_integer(text))
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        raise ConfigError(f"the timeout must be a number of seconds, not {text!r}") from None
+    return _config.check_timeout(seconds)
+
+
+def _switch(text: str) -> bool:
+    if text not in ("0", "1"):
+        raise ConfigError(f"it must be 0 or 1, not {text!r}")
+    return text == "1"
