@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from jaccl import _drawing
 from jaccl._device_file import DeviceFile, read_file, to_matrix
 from jaccl._errors import ConfigError
 from jaccl._topology import MAX_RANKS, Cabling, Matrix, Topology, choose, synthetic_devices
@@ -90,6 +91,9 @@ class Config:
         """
         with blame(os.fspath(path)):
             return cls(rank, **file_settings(read_file(path)) | overrides)
+
+    def _repr_svg_(self) -> str:
+        return _drawing.as_svg(self.cabling, self.devices, self.rank)
 
 
 @dataclass(frozen=True)

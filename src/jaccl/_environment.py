@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ from jaccl._device_file import read_file
 from jaccl._errors import ConfigError
 
 T = TypeVar("T")
+Environment = Mapping[str, str]
 
 # In each of these, the first name that is set wins.
 RANK = ("JACCL_RANK", "MLX_RANK")
@@ -56,15 +57,19 @@ class _Variable:
             return convert(self.value)
 
 
-def read_config() -> Config | None:
+def read_config(environment: Environment = os.environ) -> Config | None:
     """The group that the environment describes, or None when it describes none."""
-    transport = _read(TRANSPORT, _config.check_transport)
-    rank, size, devices = _find(RANK), _find(SIZE), _find(DEVICES)
+    transport = _read(environment, TRANSPORT, _config.check_transport)
+    rank, size, devices = (
+        _find(environment, RANK),
+        _find(environment, SIZE),
+        _find(environment, DEVICES),
+    )
     launcher = None
     if rank is None:
-        job = _find_job()
+        job = _find_job(environment)
         if job is None:
-            _refuse_half_a_job()
+            _refuse_half_a_job(environment)
             return None
         launcher, rank, job_size = job
         if size and size.parse(_size) != job_size.parse(_size):
@@ -80,13 +85,14 @@ def read_config() -> Config | None:
     count = size.parse(_size) if size else len(settings["devices"])
     number = rank.parse(lambda text: _config.check_rank(_integer(text), count))
 
-    if coordinator := _read(COORDINATOR, _config.check_address):
+    if coordinator := _read(environment, COORDINATOR, _config.check_address):
         settings["coordinator"] = coordinator
     elif launcher == "torchrun" and count > 1:
-        settings["coordinator"] = _torchrun_coordinator() or settings.get("coordinator")
-    if _find(RING):
+        settings["coordinator"] = _torchrun_coordinator(environment) or settings.get("coordinator")
+    if _find(environment, RING):
         settings["ring"] = True
-    with blame(", ".join(str(each) for each in (devices, size, _find(TRANSPORT)) if each)):
+    sources = (devices, size, _find(environment, TRANSPORT))
+    with blame(", ".join(str(source) for source in sources if source)):
         return Config(number, size=count, transport=transport, **settings)
 
 
@@ -94,33 +100,37 @@ def read_options(
     timeout: float | None = None,
     key: bytes | str | None = None,
     side_channel: Callable[[bytes], bytes] | None = None,
+    environment: Environment = os.environ,
 ) -> Options:
     """The options given, with the environment's in place of those that are None."""
     if timeout is None:
-        timeout = _read(TIMEOUT, _seconds) or Options.timeout
+        timeout = _read(environment, TIMEOUT, _seconds) or Options.timeout
     if key is None:
-        key = _read(KEY, lambda text: _config.check_key(os.fsencode(text)))
-    return Options(timeout, key, side_channel, bulk=_read(BULK, _switch) is not False)
+        key = _read(environment, KEY, lambda text: _config.check_key(os.fsencode(text)))
+    bulk = _read(environment, BULK, _switch) is not False
+    return Options(timeout, key, side_channel, bulk)
 
 
-def _find(names: tuple[str, ...]) -> _Variable | None:
+def _find(environment: Environment, names: tuple[str, ...]) -> _Variable | None:
     for name in names:
-        if name in os.environ:
-            return _Variable(name, os.environ[name].strip())
+        if name in environment:
+            return _Variable(name, environment[name].strip())
     return None
 
 
-def _read(names: tuple[str, ...], convert: Callable[[str], T]) -> T | None:
-    variable = _find(names)
+def _read(
+    environment: Environment, names: tuple[str, ...], convert: Callable[[str], T]
+) -> T | None:
+    variable = _find(environment, names)
     return variable.parse(convert) if variable else None
 
 
-def _find_job() -> tuple[str, _Variable, _Variable] | None:
+def _find_job(environment: Environment) -> tuple[str, _Variable, _Variable] | None:
     """A launcher's name, and its variables for the rank and the size."""
     job_of_one = None
     for launcher, (rank_names, size_names) in _LAUNCHERS.items():
-        rank, size = _find(rank_names), _find(size_names)
-        if not rank or not size or (launcher == "srun" and _is_batch_script()):
+        rank, size = _find(environment, rank_names), _find(environment, size_names)
+        if not rank or not size or (launcher == "srun" and _is_batch_script(environment)):
             continue
         # What is left of a job of one must not hide a job of several.
         if size.parse(_integer) != 1:
@@ -129,14 +139,14 @@ def _find_job() -> tuple[str, _Variable, _Variable] | None:
     return job_of_one
 
 
-def _is_batch_script() -> bool:
+def _is_batch_script(environment: Environment) -> bool:
     """Slurm gives a batch script the rank 0 and the job's size, although it runs only once."""
-    in_a_step = _find(("SLURM_STEP_ID", "SLURM_STEPID", "SLURM_STEP_NUM_TASKS"))
-    return "SLURM_JOB_ID" in os.environ and not in_a_step and _read(("SLURM_PROCID",), str) == "0"
+    in_a_step = _find(environment, ("SLURM_STEP_ID", "SLURM_STEPID", "SLURM_STEP_NUM_TASKS"))
+    return "SLURM_JOB_ID" in environment and environment["SLURM_PROCID"] == "0" and not in_a_step
 
 
-def _refuse_half_a_job() -> None:
-    sign = _find(_SIGNS_OF_A_JOB)
+def _refuse_half_a_job(environment: Environment) -> None:
+    sign = _find(environment, _SIGNS_OF_A_JOB)
     if sign and str(sign) != "WORLD_SIZE=1":
         raise ConfigError(
             f"{sign.name} is set, but JACCL_RANK (or MLX_RANK) is not, and no launcher gives both "
@@ -151,8 +161,8 @@ def _no_size_error(rank: _Variable) -> ConfigError:
     return ConfigError(f"{rank}, but nothing gives the size: {remedy}")
 
 
-def _torchrun_coordinator() -> str | None:
-    host, port = _find(("MASTER_ADDR",)), _find(("MASTER_PORT",))
+def _torchrun_coordinator(environment: Environment) -> str | None:
+    host, port = _find(environment, ("MASTER_ADDR",)), _find(environment, ("MASTER_PORT",))
     if not host or not port:
         return None
     # torchrun's own store listens on MASTER_PORT.

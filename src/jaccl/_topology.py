@@ -61,9 +61,10 @@ def choose(counts: Counts, prefer_ring: bool) -> Cabling:
     _require_connected(_links(counts, 1))
     candidates = [(wires, _links(counts, wires)) for wires in sorted(pair_counts - {0})[::-1]]
     candidates = [(wires, links) for wires, links in candidates if not _cut_off(links)]
-    for wires, links in candidates:
+    for _, links in candidates:
         if order := find_ring(links):
-            used = _ring_links(order) if prefer_ring else links
+            wires = min(MAX_WIRES, *(counts[a][b] for a, b in pairwise([*order, 0])))
+            used = _ring_links(order) if prefer_ring else _links(counts, wires)
             return Cabling(Topology("ring", wires, order), (), used)
     wires, links = candidates[0]
     return Cabling(Topology("tree", wires, in_rank_order), _shallow_tree(links), links)
