@@ -1,31 +1,62 @@
 PYTHON ?= python3
 VENV ?= .venv
+LINT_VENV ?= .venv-lint
+PYTEST_FLAGS ?=
 BIN := $(VENV)/bin
-C_FILES := $(shell find csrc -name '*.[ch]')
+LINT := $(LINT_VENV)/bin
+LIBRARY_FILES := $(shell find csrc -name '*.[ch]')
+C_FILES := $(LIBRARY_FILES) $(shell find $(wildcard tests benchmarks examples) -name '*.[ch]')
+INSTALL := $(BIN)/python -m pip install --quiet --no-build-isolation --editable '.[test]'
+COMPILE := $(BIN)/python setup.py --quiet build_ext --inplace
 
-.PHONY: build test demo clean
+# As system headers, Python's and NumPy's are not themselves checked.
+TIDY_FLAGS = -std=c11 -Wall -Wextra -D_GNU_SOURCE -D_DARWIN_C_SOURCE -Icsrc -Itests \
+	-isystem "$$($(LINT)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
+	-isystem "$$($(LINT)/python -c 'import numpy; print(numpy.get_include())')"
+
+.PHONY: build test demo lint lint-python lint-c format clean
 
 build: $(VENV)/built
 
 test: build
-	$(BIN)/python -m pytest -n 3 -q
+	$(BIN)/python -m pytest -n 3 -q $(PYTEST_FLAGS)
 
 demo: build
 	$(BIN)/jaccl run -n 4 --transport emulated -- $(BIN)/python examples/train.py
 	$(BIN)/jaccl bench -n 4 --transport emulated -b 4 -e 4M -f 16
 
+lint: lint-python lint-c
+
+lint-python: $(LINT_VENV)/ready
+	$(LINT)/ruff check
+	$(LINT)/ruff format --check
+	$(LINT)/mypy
+
+lint-c: $(LINT_VENV)/ready
+	@echo clang-format and clang-tidy on $(words $(C_FILES)) files
+	@$(LINT)/clang-format --dry-run --Werror $(C_FILES)
+	@echo $(filter %.c,$(C_FILES)) | tr ' ' '\n' | \
+		xargs -P "$$(getconf _NPROCESSORS_ONLN)" -I {} $(LINT)/clang-tidy --quiet {} -- $(TIDY_FLAGS)
+
+format: $(LINT_VENV)/ready
+	$(LINT)/ruff check --fix-only
+	$(LINT)/ruff format
+	@$(LINT)/clang-format -i $(C_FILES)
+
 clean:
-	rm -rf $(VENV) build dist src/jaccl/*.so src/*.egg-info
+	rm -rf $(VENV) $(LINT_VENV) build dist src/jaccl/*.so src/*.egg-info
 
 $(VENV)/ready:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet 'setuptools>=70.1' 'numpy>=2.0'
 	touch $@
 
-$(VENV)/installed: $(VENV)/ready pyproject.toml
-	$(BIN)/python -m pip install --quiet --no-build-isolation --editable '.[test]'
-	touch $@ $(VENV)/built
+# Installing compiles too, so it is one or the other.
+$(VENV)/built: $(VENV)/ready pyproject.toml setup.py $(LIBRARY_FILES)
+	$(if $(filter pyproject.toml $(VENV)/ready,$?),$(INSTALL),$(COMPILE))
+	touch $@
 
-$(VENV)/built: $(VENV)/installed setup.py $(C_FILES)
-	$(BIN)/python setup.py --quiet build_ext --inplace
+$(LINT_VENV)/ready: .ci/lint-requirements.txt
+	$(PYTHON) -m venv $(LINT_VENV)
+	$(LINT)/python -m pip install --quiet --requirement $<
 	touch $@

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -16,6 +17,8 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run the tests marked thorough")
+    parser.addoption("--record-passed", type=Path, help="list the tests that pass in this file")
+    parser.addoption("--omit-passed", type=Path, help="leave out the tests that this file lists")
 
 
 def pytest_configure(config):
@@ -23,11 +26,27 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
+    if record := config.getoption("--omit-passed"):
+        passed = set(record.read_text().splitlines())
+        items[:] = [item for item in items if item.nodeid not in passed]
     if config.getoption("--thorough"):
         return
     for item in items:
         if item.get_closest_marker("thorough"):
             item.add_marker(pytest.mark.skip(reason="slow: run pytest with --thorough"))
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if record := config.getoption("--record-passed"):
+        passed = terminalreporter.stats.get("passed", [])
+        record.write_text("".join(f"{report.nodeid}\n" for report in passed))
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if os.environ.get("JACCL_TEST_NO_SKIPS") and reporter and reporter.stats.get("skipped"):
+        reporter.write_line("\nA test was skipped, and JACCL_TEST_NO_SKIPS is set.", red=True)
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
 @pytest.fixture(autouse=True)

@@ -24,10 +24,10 @@ typedef vector narrower(struct widened total);
 
 // A piece is a whole vector, or 1, 2, 4, 8 or 16 bytes: always whole elements.
 INLINE size_t longest_piece(size_t bytes) {
-    if (bytes >= 16) {
-        return bytes >= VECTOR_BYTES ? VECTOR_BYTES : 16;
+    if (bytes >= VECTOR_BYTES) {
+        return VECTOR_BYTES;
     }
-    return (size_t)1 << (31 - __builtin_clz((unsigned)bytes));
+    return bytes >= 16 ? 16 : (size_t)1 << (31 - __builtin_clz((unsigned)bytes));
 }
 
 #define READ(type, from) (*(type *)memcpy(&(type){0}, from, sizeof(type)))

@@ -155,10 +155,11 @@ static struct example read_example(char **arguments) {
 }
 
 static void check_copying(const struct example *example) {
-    uint8_t *room = allocate(example->bytes + 1);
-    jaccl_copy_bypassing_cache(room + 1, example->data, example->bytes - 1);
-    CHECK(memcmp(room + 1, example->data, example->bytes - 1) == 0, "the copy differs");
-    CHECK(room[0] == POISON && room[example->bytes] == POISON, "the copy ran over");
+    size_t bytes = 2201;
+    uint8_t *room = allocate(bytes + 2);
+    jaccl_copy_bypassing_cache(room + 1, example->data, bytes);
+    CHECK(memcmp(room + 1, example->data, bytes) == 0, "the copy differs");
+    CHECK(room[0] == POISON && room[bytes + 1] == POISON, "the copy ran over");
     free(room);
 }
 

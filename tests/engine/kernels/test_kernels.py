@@ -9,7 +9,6 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-
 from support import c_programs
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -23,7 +22,7 @@ LENGTH = 2304  # enough for the longest edge that the C program tries
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
     sources = ("tests/engine/kernels/check_kernels.c", "csrc/engine/kernels/*.c")
-    return c_programs.build(tmp_path_factory.mktemp("kernels"), *sources, flags=["-g1"])
+    return c_programs.build(tmp_path_factory.mktemp("kernels"), *sources)
 
 
 @pytest.fixture
