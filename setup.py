@@ -1,13 +1,19 @@
 """Builds the extension and the emulator. Everything else is in pyproject.toml."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 FLAGS = [
     "-std=c11",
     "-O3",
+    # Line numbers are enough for a backtrace; more makes the kernels slow to compile.
+    "-g1",
     "-pthread",
     "-fvisibility=hidden",
     # A fused multiply-add would give other bits on the processors that have one.
@@ -36,7 +42,23 @@ def library(name: str, *folders: str) -> Extension:
     )
 
 
+class ParallelBuild(build_ext):
+    """Compiles a library's files side by side, where setuptools would take them in turn."""
+
+    def build_extensions(self) -> None:
+        compile_in_turn = self.compiler.compile
+
+        def compile_side_by_side(sources: list[str], **options: Any) -> list[str]:
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                jobs = [pool.submit(compile_in_turn, [source], **options) for source in sources]
+            return [compiled for job in jobs for compiled in job.result()]
+
+        self.compiler.compile = compile_side_by_side
+        super().build_extensions()
+
+
 setup(
+    cmdclass={"build_ext": ParallelBuild},
     ext_modules=[
         library("jaccl._native", "base", "engine", "links", "python"),
         # Not a Python module: a verbs library, which is loaded as the system's would be.

@@ -4,14 +4,17 @@ JACCL_TEST_CC, JACCL_TEST_CFLAGS and JACCL_TEST_RUNNER make the same tests run u
 or on another processor.
 """
 
+import fcntl
+import hashlib
 import os
 import shlex
 import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+OBJECTS = ROOT / "build" / "test-objects"
 FLAGS = [
-    *("-std=c11", "-O2", "-g", "-pthread", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror"),
+    *("-std=c11", "-O2", "-g1", "-pthread", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror"),
     *("-D_GNU_SOURCE", "-D_DARWIN_C_SOURCE", f"-I{ROOT / 'csrc'}", f"-I{ROOT / 'tests'}"),
 ]
 
@@ -26,6 +29,21 @@ def _execute(command, timeout):
     return done.stdout
 
 
+def _compile(compiler, source):
+    """The object file, which all tests and workers share: the kernels take seconds to compile."""
+    text = _execute([*compiler, "-E", source], timeout=300)
+    digest = hashlib.sha256(f"{compiler}{text}".encode()).hexdigest()
+    compiled = OBJECTS / f"{source.stem}-{digest[:16]}.o"
+    OBJECTS.mkdir(parents=True, exist_ok=True)
+    with compiled.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not compiled.exists():
+            partial = compiled.with_suffix(".partial")
+            _execute([*compiler, "-c", source, "-o", partial], timeout=300)
+            partial.rename(compiled)
+    return compiled
+
+
 def build(folder, *patterns, flags=()):
     """Link the files that match `patterns`, from the project's root, into a program in `folder`."""
     compiler = [*_words("JACCL_TEST_CC", os.environ.get("CC", "cc")), *FLAGS]
@@ -34,9 +52,7 @@ def build(folder, *patterns, flags=()):
     for pattern in patterns:
         sources = sorted(ROOT.glob(pattern))
         assert sources, f"no file matches {pattern}"
-        for source in sources:
-            objects.append(folder / f"{len(objects)}_{source.stem}.o")
-            _execute([*compiler, "-c", source, "-o", objects[-1]], timeout=300)
+        objects += [_compile(compiler, source) for source in sources]
     program = folder / "program"
     _execute([*compiler, *objects, "-lm", "-ldl", "-o", program], timeout=300)
     return program
