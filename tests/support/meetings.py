@@ -1,0 +1,106 @@
+"""Ranks that meet on loopback as threads, below the level of a group."""
+
+import socket
+import threading
+import time
+from concurrent.futures import Future
+
+from jaccl._config import Config, Options, format_address
+from jaccl._rendezvous import open_channel
+
+PATIENCE = 20
+
+
+def in_thread(function, *arguments):
+    """A future for the function's result, or for the exception as a result."""
+    future = Future()
+
+    def run():
+        try:
+            future.set_result(function(*arguments))
+        except BaseException as error:
+            future.set_result(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def results(futures):
+    return [future.result(PATIENCE) for future in futures]
+
+
+def eventually(attempt):
+    """The first result of `attempt` that is neither None nor False."""
+    deadline = time.monotonic() + PATIENCE
+    while (result := attempt()) is None or result is False:
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.001)
+    return result
+
+
+def say_rank(channel, config, options):
+    return channel.agree(lambda: channel.rank)
+
+
+class Meeting:
+    """A coordinator's port, held from the start so that no other test can take it."""
+
+    def __init__(self, size, host="127.0.0.1"):
+        self.size = size
+        self.listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+        self.listener.bind((host, 0))
+        self.address = self.listener.getsockname()[:2]
+        self.coordinator = format_address(*self.address)
+
+    def start(self, rank, work=say_rank, *, timeout=PATIENCE, key=None, side_channel=None, **job):
+        """Run `work(channel, config, options)` as `rank`. `job` holds keywords of Config."""
+        config = Config(rank, **{"size": self.size, "coordinator": self.coordinator, **job})
+        options = Options(timeout=timeout, key=key, side_channel=side_channel)
+
+        def run():
+            with open_channel(config, options, self.listener if rank == 0 else None) as channel:
+                return work(channel, config, options)
+
+        return in_thread(run)
+
+    def call(self):
+        """A bare connection to the coordinator, once it listens."""
+
+        def attempt():
+            try:
+                return socket.create_connection(self.address, timeout=PATIENCE)
+            except ConnectionRefusedError:
+                return None
+
+        return eventually(attempt)
+
+
+def side_channels(size):
+    """One all-gather function for each thread."""
+    pieces = [b""] * size
+    barrier = threading.Barrier(size, timeout=PATIENCE)
+
+    def for_rank(rank):
+        def all_gather(mine):
+            pieces[rank] = mine
+            barrier.wait()
+            assert {len(piece) for piece in pieces} == {len(mine)}
+            joined = b"".join(pieces)
+            barrier.wait()
+            return joined
+
+        return all_gather
+
+    return [for_rank(rank) for rank in range(size)]
+
+
+def meet(size, work=say_rank, *, over="star", host="127.0.0.1", **settings):
+    """Each rank's result or exception, over the "star" or a "side channel"."""
+    meeting = Meeting(size, host)
+    functions = [None] * size if over == "star" else side_channels(size)
+    return results(
+        [
+            meeting.start(rank, work, side_channel=functions[rank], **settings)
+            for rank in range(size)
+        ]
+    )
