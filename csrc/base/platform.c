@@ -8,6 +8,13 @@
 #include <time.h>
 #include <unistd.h>
 
+#if !defined(__APPLE__)
+#include <linux/sockios.h>
+#include <netinet/in.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#endif
+
 // For calls that fail only when given an object that we have corrupted.
 static void expect_success(int result) {
     assert(result == 0);
@@ -41,6 +48,12 @@ int jaccl_socket_silence(int descriptor) {
     return setsockopt(descriptor, SOL_SOCKET, SO_NOSIGPIPE, &on, sizeof on);
 }
 
+bool jaccl_socket_owes_bytes(int descriptor) {
+    int bytes = 0;
+    socklen_t size = sizeof bytes;
+    return getsockopt(descriptor, SOL_SOCKET, SO_NWRITE, &bytes, &size) == 0 && bytes > 0;
+}
+
 #else
 
 uint64_t jaccl_clock_ns(void) {
@@ -68,6 +81,28 @@ static int condition_wait(struct jaccl_bell *bell, uint64_t timeout_ns) {
 int jaccl_socket_silence(int descriptor) {
     (void)descriptor;
     return MSG_NOSIGNAL;
+}
+
+static bool stays_on_this_host(int descriptor) {
+    struct sockaddr_storage ends[2] = {0};
+    socklen_t sizes[2] = {sizeof ends[0], sizeof ends[1]};
+    if (getsockname(descriptor, (struct sockaddr *)&ends[0], &sizes[0]) != 0 ||
+        getpeername(descriptor, (struct sockaddr *)&ends[1], &sizes[1]) != 0) {
+        return false;
+    }
+    // What follows the family and the port is the address, in IPv4 and IPv6 alike.
+    size_t skip = offsetof(struct sockaddr_in, sin_addr);
+    return memcmp((char *)&ends[0] + skip, (char *)&ends[1] + skip, sizeof ends[0] - skip) == 0;
+}
+
+bool jaccl_socket_owes_bytes(int descriptor) {
+    int bytes = 0;
+    if (ioctl(descriptor, SIOCOUTQ, &bytes) != 0 || bytes == 0) {
+        return false;
+    }
+    // Loopback loses nothing, so there is no need to await an acknowledgement, which takes 40 ms.
+    return !stays_on_this_host(descriptor) ||
+           (ioctl(descriptor, SIOCOUTQNSD, &bytes) == 0 && bytes > 0);
 }
 
 #endif

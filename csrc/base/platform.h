@@ -47,4 +47,7 @@ void jaccl_thread_join(pthread_t thread);
 // -1 with errno set.
 int jaccl_socket_silence(int descriptor);
 
+// Whether a socket holds written bytes that a reset of the connection could still lose.
+bool jaccl_socket_owes_bytes(int descriptor);
+
 #endif
