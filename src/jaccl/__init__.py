@@ -2,6 +2,7 @@
 
 from jaccl._config import Config, Options
 from jaccl._device_file import parse_devices
+from jaccl._devices import PortState, RdmaDevice, devices, is_available
 from jaccl._errors import (
     AbortedError,
     AuthError,
@@ -26,7 +27,11 @@ __all__ = [
     "Options",
     "PeerLostError",
     "PeerTimeoutError",
+    "PortState",
+    "RdmaDevice",
     "Topology",
     "UnavailableError",
+    "devices",
+    "is_available",
     "parse_devices",
 ]

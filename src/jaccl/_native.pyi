@@ -14,6 +14,27 @@ class Link:
 
 # csrc/python/rdma.c
 
+RDMA_BULK_SLOTS: int
+
+def rdma_names(library: bytes, /) -> list[bytes]: ...
+def rdma_port(library: bytes, device: bytes, /) -> tuple[int, bytes | None]: ...
+def rdma_open(
+    library: bytes, device: bytes, rank: int, peer: int, nonce: int, bulk: bool, unreliable: bool, /
+) -> Link: ...
+def rdma_address(link: Link, /) -> tuple[bytes, int, int, int, int, int, bool]: ...
+def rdma_connect(
+    link: Link,
+    name: str,
+    gid: bytes,
+    lid: int,
+    mtu: int,
+    nonce: int,
+    base_number: int,
+    bulk_number: int,
+    bulk: bool,
+    /,
+) -> None: ...
+
 # csrc/python/host_links.c
 
 def shm_pair_bytes() -> int: ...

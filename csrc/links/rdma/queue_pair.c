@@ -1,0 +1,170 @@
+#include "links/rdma/queue_pair.h"
+
+#include <errno.h>
+
+enum {
+    // Only reliable queue pairs use these. The timers are in the encodings of the verbs standard.
+    ACKNOWLEDGE_WITHIN_67_MS = 14,
+    NOT_READY_PAUSE_640_US = 12,
+    RETRIES = 7,
+    // Thunderbolt takes 1; RoCE v2 may cross routers.
+    ROUTED_HOPS = 64,
+};
+
+// Newer libraries read more than the declared structure.
+struct padded_attributes {
+    struct jaccl_ibv_qp_attr attributes;
+    uint8_t room[64];
+};
+
+static bool modify(const struct jaccl_rdma_queue_pair *pair, const struct jaccl_rdma_device *device,
+                   const struct jaccl_ibv_qp_attr *attributes, int mask, const char *step,
+                   struct jaccl_rdma_fault *fault) {
+    struct padded_attributes padded = {.attributes = *attributes};
+    mask |= JACCL_IBV_QP_STATE;
+    int code = device->library.modify_qp(pair->handle, &padded.attributes, mask);
+    return code == 0 || jaccl_rdma_fault_set(fault, step, code);
+}
+
+bool jaccl_rdma_queue_pair_create(struct jaccl_rdma_queue_pair *pair,
+                                  const struct jaccl_rdma_device *device,
+                                  struct jaccl_rdma_fault *fault) {
+    uint32_t blocks = pair->shape.slots * (pair->shape.message_bytes / JACCL_RDMA_BLOCK_BYTES);
+    struct jaccl_ibv_qp_init_attr request = {
+        .send_cq = device->completions,
+        .recv_cq = device->completions,
+        .cap = {.max_send_wr = blocks, .max_recv_wr = blocks, .max_send_sge = 1, .max_recv_sge = 1},
+        .qp_type = pair->reliable ? JACCL_IBV_QPT_RC : JACCL_IBV_QPT_UC,
+    };
+    errno = 0;
+    pair->handle = device->library.create_qp(device->domain, &request);
+    if (pair->handle == NULL) {
+        return jaccl_rdma_fault_set(fault, "ibv_create_qp", errno);
+    }
+    if (request.cap.max_send_wr < blocks || request.cap.max_recv_wr < blocks) {
+        return jaccl_rdma_fault_set(fault, "depth", 0);
+    }
+    pair->key = device->region->lkey;
+    struct jaccl_ibv_qp_attr attributes = {
+        .qp_state = JACCL_IBV_QPS_INIT,
+        .qp_access_flags = JACCL_RDMA_ACCESS,
+        .port_num = JACCL_RDMA_PORT,
+    };
+    int mask = JACCL_IBV_QP_PKEY_INDEX | JACCL_IBV_QP_PORT | JACCL_IBV_QP_ACCESS_FLAGS;
+    return modify(pair, device, &attributes, mask, "ibv_modify_qp to INIT", fault);
+}
+
+static bool ready_to_receive(const struct jaccl_rdma_queue_pair *pair,
+                             const struct jaccl_rdma_device *device,
+                             const struct jaccl_rdma_route *route, struct jaccl_rdma_fault *fault) {
+    const struct jaccl_rdma_port *port = &device->port;
+    struct jaccl_ibv_global_route path = {
+        .dgid = route->port->gid,
+        .sgid_index = (uint8_t)port->gid_index,
+        .hop_limit = port->link_layer == JACCL_IBV_LINK_LAYER_ETHERNET ? ROUTED_HOPS : 1,
+    };
+    struct jaccl_ibv_qp_attr attributes = {
+        .qp_state = JACCL_IBV_QPS_RTR,
+        .path_mtu = port->mtu < route->port->mtu ? port->mtu : route->port->mtu,
+        .rq_psn = route->receive_psn,
+        .dest_qp_num = route->number,
+        .ah_attr = {.grh = path,
+                    .dlid = route->port->lid,
+                    .is_global = 1,
+                    .port_num = JACCL_RDMA_PORT},
+    };
+    int mask =
+        JACCL_IBV_QP_AV | JACCL_IBV_QP_PATH_MTU | JACCL_IBV_QP_DEST_QPN | JACCL_IBV_QP_RQ_PSN;
+    if (pair->reliable) {
+        attributes.min_rnr_timer = NOT_READY_PAUSE_640_US;
+        mask |= JACCL_IBV_QP_MAX_DEST_RD_ATOMIC | JACCL_IBV_QP_MIN_RNR_TIMER;
+    }
+    return modify(pair, device, &attributes, mask, "ibv_modify_qp to RTR", fault);
+}
+
+static bool ready_to_send(const struct jaccl_rdma_queue_pair *pair,
+                          const struct jaccl_rdma_device *device,
+                          const struct jaccl_rdma_route *route, struct jaccl_rdma_fault *fault) {
+    struct jaccl_ibv_qp_attr attributes = {.qp_state = JACCL_IBV_QPS_RTS,
+                                           .sq_psn = route->send_psn};
+    int mask = JACCL_IBV_QP_SQ_PSN;
+    if (pair->reliable) {
+        attributes.timeout = ACKNOWLEDGE_WITHIN_67_MS;
+        attributes.retry_cnt = RETRIES;
+        attributes.rnr_retry = RETRIES;
+        mask |= JACCL_IBV_QP_TIMEOUT | JACCL_IBV_QP_RETRY_CNT | JACCL_IBV_QP_RNR_RETRY |
+                JACCL_IBV_QP_MAX_QP_RD_ATOMIC;
+    }
+    return modify(pair, device, &attributes, mask, "ibv_modify_qp to RTS", fault);
+}
+
+bool jaccl_rdma_queue_pair_connect(struct jaccl_rdma_queue_pair *pair,
+                                   const struct jaccl_rdma_device *device,
+                                   const struct jaccl_rdma_route *route,
+                                   struct jaccl_rdma_fault *fault) {
+    if (!ready_to_receive(pair, device, route, fault) ||
+        !ready_to_send(pair, device, route, fault)) {
+        return false;
+    }
+    int code = jaccl_rdma_queue_pair_receive(pair, pair->shape.slots);
+    return code == 0 || jaccl_rdma_fault_set(fault, "ibv_post_recv", code);
+}
+
+static struct jaccl_ibv_sge message_at(const struct jaccl_rdma_queue_pair *pair,
+                                       const uint8_t *slot) {
+    return (struct jaccl_ibv_sge){(uintptr_t)slot, pair->shape.message_bytes, pair->key};
+}
+
+int jaccl_rdma_queue_pair_send(struct jaccl_rdma_queue_pair *pair, uint32_t messages) {
+    struct jaccl_ibv_sge buffers[JACCL_RDMA_LONGEST_RUN];
+    struct jaccl_ibv_send_wr chain[JACCL_RDMA_LONGEST_RUN];
+    const uint8_t *slot = jaccl_rdma_send_slot(pair);
+    for (uint32_t index = 0; index < messages; index++, slot += pair->shape.message_bytes) {
+        buffers[index] = message_at(pair, slot);
+        // Thunderbolt completes every send, so other devices are asked to do the same.
+        chain[index] = (struct jaccl_ibv_send_wr){
+            .wr_id = pair->tag << 1,
+            .next = index + 1 < messages ? &chain[index + 1] : NULL,
+            .sg_list = &buffers[index],
+            .num_sge = 1,
+            .opcode = JACCL_IBV_WR_SEND,
+            .send_flags = JACCL_IBV_SEND_SIGNALED,
+        };
+    }
+    pair->send_slot = (pair->send_slot + messages) & (pair->shape.slots - 1);
+    pair->sends_pending += messages;
+    struct jaccl_ibv_send_wr *refused = NULL;
+    return pair->handle->context->ops.post_send(pair->handle, chain, &refused);
+}
+
+int jaccl_rdma_queue_pair_receive(struct jaccl_rdma_queue_pair *pair, uint32_t messages) {
+    struct jaccl_ibv_sge buffers[JACCL_RDMA_LONGEST_RUN];
+    struct jaccl_ibv_recv_wr chain[JACCL_RDMA_LONGEST_RUN];
+    int code = 0;
+    while (messages > 0 && code == 0) {
+        uint32_t count = messages < JACCL_RDMA_LONGEST_RUN ? messages : JACCL_RDMA_LONGEST_RUN;
+        for (uint32_t index = 0; index < count; index++) {
+            buffers[index] =
+                message_at(pair, jaccl_rdma_receive_slot(pair, pair->receives_posted++));
+            chain[index] = (struct jaccl_ibv_recv_wr){
+                .wr_id = pair->tag << 1 | JACCL_RDMA_RECEIVE_BIT,
+                .next = index + 1 < count ? &chain[index + 1] : NULL,
+                .sg_list = &buffers[index],
+                .num_sge = 1,
+            };
+        }
+        struct jaccl_ibv_recv_wr *refused = NULL;
+        code = pair->handle->context->ops.post_recv(pair->handle, chain, &refused);
+        messages -= count;
+    }
+    return code;
+}
+
+int jaccl_rdma_queue_pair_destroy(struct jaccl_rdma_queue_pair *pair,
+                                  const struct jaccl_rdma_device *device) {
+    int code = pair->handle == NULL ? 0 : device->library.destroy_qp(pair->handle);
+    if (code == 0) {
+        pair->handle = NULL;
+    }
+    return code;
+}

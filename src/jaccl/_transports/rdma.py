@@ -1,0 +1,261 @@
+"""Connecting every cable of an RDMA cluster, and rebuilding those that fail their probe.
+
+Every rank hears how every cable fared, so all take the same rounds and raise the same error.
+"""
+
+import logging
+import os
+import secrets
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any, TypeVar
+
+from jaccl import _devices, _native, _remedies
+from jaccl._config import Config, Options
+from jaccl._errors import ConfigError, LinkError, UnavailableError
+from jaccl._rendezvous import Channel
+from jaccl._transports import rdma_probe
+from jaccl._transports.rdma_probe import Verdict
+
+T = TypeVar("T")
+
+# Darwin 25.3 is macOS 26.3, the first to carry messages of more than one block.
+_FIRST_WITH_BULK = (25, 3)
+_REBUILDS = 3
+_BULK_TRIES = 2
+# How long a probe may bring nothing; each failure on a cable adds as much again.
+_PATIENCE_SECONDS = 0.2
+
+_log = logging.getLogger("jaccl")
+
+
+@dataclass(frozen=True)
+class Cable:
+    """One cable: the wire it belongs to, and the rank and device at each end."""
+
+    wire: int
+    ranks: tuple[int, int]
+    devices: tuple[str, str]
+
+    def __str__(self) -> str:
+        return f"the cable between {self.end(self.ranks[0])} and {self.end(self.ranks[1])}"
+
+    def end(self, rank: int) -> str:
+        return f"rank {rank}'s {self.device(rank)}"
+
+    def device(self, rank: int) -> str:
+        return self.devices[self.ranks.index(rank)]
+
+    def peer(self, rank: int) -> int:
+        return self.ranks[1 - self.ranks.index(rank)]
+
+
+def cables(config: Config) -> list[Cable]:
+    """The cables that the topology uses, in the same order on every rank."""
+    matrix = config.devices or ()
+    return [
+        Cable(wire, (low, high), (matrix[low][high][wire], matrix[high][low][wire]))
+        for low, high in combinations(range(len(matrix)), 2)
+        if config.cabling.links[low] >> high & 1
+        for wire in range(config.topology.wires)
+    ]
+
+
+def connect(
+    channel: Channel,
+    config: Config,
+    options: Options,
+    *,
+    library: str | None = None,
+    darwin_release: tuple[int, int] | None = None,
+    unreliable: bool = False,
+) -> dict[tuple[int, int], _native.Link]:
+    """This rank's links, by wire and peer.
+
+    `library` and `darwin_release` stand in for this host's own. `unreliable` uses Thunderbolt's
+    kind of queue pair on other devices too.
+    """
+    release = darwin_release or system_release()
+    bulk = options.bulk and (release is None or release >= _FIRST_WITH_BULK)
+    builder = _Builder(channel, options.timeout, _devices.resolve(library), bulk, unreliable)
+    try:
+        builder.build(cables(config))
+    except BaseException:
+        for link in builder.links.values():
+            link.close()
+        raise
+    return {(cable.wire, cable.peer(config.rank)): link for cable, link in builder.links.items()}
+
+
+def system_release() -> tuple[int, int] | None:
+    """Darwin's major and minor version, or None on another system."""
+    release = os.uname().release.split(".")
+    return (int(release[0]), int(release[1])) if sys.platform == "darwin" else None
+
+
+class _Builder:
+    def __init__(
+        self, channel: Channel, timeout: float, library: str, bulk: bool, unreliable: bool
+    ) -> None:
+        self.links: dict[Cable, _native.Link] = {}
+        self._channel = channel
+        self._rank = channel.rank
+        self._timeout = timeout
+        self._library = library
+        self._bulk = bulk
+        self._unreliable = unreliable
+        self._pending: list[Cable] = []
+        self._failures: dict[Cable, int] = {}
+        self._bulk_failures: dict[Cable, int] = {}
+
+    def build(self, wanted: list[Cable]) -> None:
+        self._pending = wanted
+        while self._pending:
+            failed = self._attempt()
+            for cable in failed:
+                if self._rank in cable.ranks:
+                    self.links.pop(cable).close()
+            self._pending = failed
+
+    def _attempt(self) -> list[Cable]:
+        """Connect and probe the pending cables. Gives those that are to be built again."""
+        addresses = self._round(self._open)
+        codes = self._round(lambda cable: self._join(cable, addresses[cable]))
+        _raise_if_miswired([cable for cable in codes if "miswired" in codes[cable].values()])
+        stale = [cable for cable in codes if "stale" in codes[cable].values()]
+        for cable in stale:
+            self._failures[cable] = self._failures.get(cable, 0) + 1
+        self._pending = [cable for cable in self._pending if cable not in stale]
+
+        # A round apart, so that the wait for a probe is never a wait for a slow process.
+        self._round(lambda cable: rdma_probe.send(self.links[cable]))
+        verdicts = self._round_of_all(self._receive_probes)
+        failed = [cable for cable in self._pending if not _is_good(verdicts[cable])]
+        for cable in failed:
+            had_bulk = all(address[-1] for address in addresses[cable].values())
+            self._count_failure(cable, verdicts[cable], had_bulk)
+        dead = [cable for cable in failed if self._failures.get(cable, 0) > _REBUILDS]
+        if dead:
+            lines = [_describe_dead(cable, verdicts[cable]) for cable in dead]
+            raise LinkError("\n".join(lines + _crossing_hints(dead)), _ranks_of(dead))
+        return stale + failed
+
+    def _round(self, action: Callable[[Cable], T]) -> dict[Cable, dict[int, T]]:
+        return self._round_of_all(lambda mine: [action(cable) for cable in mine])
+
+    def _round_of_all(self, action: Callable[[list[Cable]], list[T]]) -> dict[Cable, dict[int, T]]:
+        """Each rank gives a result for each of its pending cables; all get all, by cable."""
+        mine = [cable for cable in self._pending if self._rank in cable.ranks]
+        results = [iter(theirs) for theirs in self._channel.agree(lambda: action(mine))]
+        return {
+            cable: {rank: next(results[rank]) for rank in cable.ranks} for cable in self._pending
+        }
+
+    def _open(self, cable: Cable) -> list[Any]:
+        bulk = self._bulk and self._bulk_failures.get(cable, 0) < _BULK_TRIES
+        try:
+            self.links[cable] = _native.rdma_open(
+                os.fsencode(self._library),
+                os.fsencode(cable.device(self._rank)),
+                self._rank,
+                cable.peer(self._rank),
+                secrets.randbits(64),
+                bulk,
+                self._unreliable,
+            )
+        except OSError as fault:
+            raise self._unavailable(cable, fault) from None
+        if bulk and not rdma_probe.has_bulk(self.links[cable]):
+            _warn_of_no_bulk(cable, f"{cable.end(self._rank)} has no second queue pair to spare")
+        gid, *rest = _native.rdma_address(self.links[cable])
+        return [gid.hex(), *rest]
+
+    def _join(self, cable: Cable, addresses: dict[int, list[Any]]) -> str:
+        gid, *rest = addresses[cable.peer(self._rank)]
+        try:
+            _native.rdma_connect(self.links[cable], str(cable), bytes.fromhex(gid), *rest)
+        except OSError as fault:
+            step, code = str(fault.strerror), fault.errno or 0
+            if _remedies.is_miswiring(step, code):
+                return "miswired"
+            if _remedies.is_stale_address(step, code) and self._failures.get(cable, 0) < _REBUILDS:
+                return "stale"
+            raise self._unavailable(cable, fault) from None
+        return "joined"
+
+    def _receive_probes(self, mine: list[Cable]) -> list[tuple[Verdict, str]]:
+        failures = max((self._failures.get(cable, 0) for cable in mine), default=0)
+        # The other ranks wait for this one meanwhile, and must not give up first.
+        patience = min(_PATIENCE_SECONDS * (1 + failures), self._timeout / 2)
+        links = {cable: self.links[cable] for cable in mine}
+        verdicts = rdma_probe.receive(links, patience, self._channel.check)
+        return [verdicts[cable] for cable in mine]
+
+    def _count_failure(
+        self, cable: Cable, verdicts: dict[int, tuple[Verdict, str]], had_bulk: bool
+    ) -> None:
+        seen = _describe_probe(cable, verdicts)
+        silent = any(verdict == Verdict.SILENT for verdict, _ in verdicts.values())
+        counts = self._bulk_failures if had_bulk and not silent else self._failures
+        counts[cable] = counts.get(cable, 0) + 1
+        if self._rank not in cable.ranks:
+            return
+        _log.info("%s failed its probe (%s)", cable, seen)
+        if counts is self._bulk_failures and counts[cable] == _BULK_TRIES:
+            _warn_of_no_bulk(cable, f"its bulk queue pair failed {_BULK_TRIES} checks ({seen})")
+
+    def _unavailable(self, cable: Cable, fault: OSError) -> UnavailableError:
+        device, peer = cable.device(self._rank), cable.peer(self._rank)
+        cause = _devices.explain(fault, self._library, device)
+        message = f"rank {self._rank} cannot use {device} to reach {cable.end(peer)}: {cause}"
+        return UnavailableError(message, [self._rank])
+
+
+def _is_good(verdicts: dict[int, tuple[Verdict, str]]) -> bool:
+    return all(verdict == Verdict.GOOD for verdict, _ in verdicts.values())
+
+
+def _ranks_of(faulty: list[Cable]) -> set[int]:
+    return {rank for cable in faulty for rank in cable.ranks}
+
+
+def _warn_of_no_bulk(cable: Cable, reason: str) -> None:
+    _log.warning("%s carries only 4096-byte messages, which is slower: %s", cable, reason)
+
+
+def _describe_probe(cable: Cable, verdicts: dict[int, tuple[Verdict, str]]) -> str:
+    return "; ".join(
+        f"from rank {cable.peer(rank)} to rank {rank}: {seen}"
+        for rank, (verdict, seen) in verdicts.items()
+        if verdict != Verdict.GOOD
+    )
+
+
+def _describe_dead(cable: Cable, verdicts: dict[int, tuple[Verdict, str]]) -> str:
+    return (
+        f"{cable} does not work after {_REBUILDS} rebuilds ({_describe_probe(cable, verdicts)}). "
+        "Check that it joins these two devices, then reseat it or restart both hosts"
+    )
+
+
+def _crossing_hints(faulty: list[Cable]) -> list[str]:
+    pairs = [cable.ranks for cable in faulty]
+    return [
+        f"The cables between ranks {low} and {high} may be crossed: the k-th name in "
+        f"[{low}][{high}] and the k-th in [{high}][{low}] must be the two ends of one cable"
+        for low, high in sorted(set(pairs))
+        if pairs.count((low, high)) > 1
+    ]
+
+
+def _raise_if_miswired(miswired: list[Cable]) -> None:
+    if not miswired:
+        return
+    lines = [
+        f"{cable.end(cable.ranks[0])} and {cable.end(cable.ranks[1])} do not reach each other. "
+        "Make the device file match the cables, and give both ends addresses in one subnet"
+        for cable in miswired
+    ]
+    raise ConfigError("\n".join(lines + _crossing_hints(miswired)), _ranks_of(miswired))
