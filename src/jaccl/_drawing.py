@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from html import escape
-from itertools import combinations, pairwise
+from itertools import combinations, count, pairwise
 from typing import Literal
 
 from jaccl._topology import MAX_WIRES, Cabling, Matrix
@@ -26,7 +26,7 @@ _RANK_RADIUS = 16
 _MARGIN = 60
 # Beyond these, labels would cover each other. A cable's tooltip always has its names in full.
 _MOST_LABELLED_PAIRS = 10
-_LONGEST_LABEL = 24
+_LONGEST_LABEL = 13
 
 
 @dataclass(frozen=True)
@@ -66,14 +66,14 @@ def why_unused(cable: Cable, cabling: Cabling, prefer_ring: bool) -> str:
         return f"a link needs {wires} cables, one for each wire"
     if wires == MAX_WIRES:
         return f"at most {MAX_WIRES} cables run side by side"
-    return f"another pair on the {kind} has only {_count(wires, 'cable')}"
+    return f"another pair on the {kind} has only {_plural(wires, 'cable')}"
 
 
 def summary(cabling: Cabling) -> str:
     topology = cabling.topology
     if topology.kind == "single":
         return "a single rank"
-    return f"a {topology.kind} of {len(topology.order)} ranks, {_count(topology.wires, 'wire')}"
+    return f"a {topology.kind} of {len(topology.order)} ranks, {_plural(topology.wires, 'wire')}"
 
 
 def as_text(cabling: Cabling) -> str:
@@ -90,14 +90,16 @@ def as_text(cabling: Cabling) -> str:
 
 
 def as_svg(cabling: Cabling, devices: Matrix | None, own_rank: int) -> str:
-    """The ranks on a circle, with every cable. `own_rank` is filled in."""
+    """The ranks and every cable. `own_rank` is filled in."""
     cables = list_cables(cabling, devices)
     pairs = {cable.ranks for cable in cables}
     labelled = bool(devices) and len(pairs) <= _MOST_LABELLED_PAIRS
     order = cabling.topology.order
-    if cabling.parents:
-        order = tuple(_depth_first(cabling.parents, cabling.parents.index(-1)))
-    places = _on_a_circle(order, gap=260 if labelled else 50)
+    # Rows suit only a bare tree: a further cable could pass behind a rank in its row.
+    if cabling.parents and len(pairs) < len(order):
+        places = _in_rows(cabling.parents, gap=240 if labelled else 80)
+    else:
+        places = _on_a_circle(order, gap=260 if labelled else 50)
     width = max(2 * _MARGIN + 300, *(x + _MARGIN for x, _ in places.values()))
     height = max(y for _, y in places.values()) + _MARGIN + 10
 
@@ -113,7 +115,7 @@ def as_svg(cabling: Cabling, devices: Matrix | None, own_rank: int) -> str:
     )
 
 
-def _count(number: int, noun: str) -> str:
+def _plural(number: int, noun: str) -> str:
     return f"{number} {noun}" + ("" if number == 1 else "s")
 
 
@@ -132,12 +134,6 @@ def _children(parents: tuple[int, ...], rank: int) -> list[int]:
     return [child for child, parent in enumerate(parents) if parent == rank]
 
 
-def _depth_first(parents: tuple[int, ...], rank: int) -> Iterator[int]:
-    yield rank
-    for child in _children(parents, rank):
-        yield from _depth_first(parents, child)
-
-
 def _branch_lines(parents: tuple[int, ...], rank: int) -> Iterator[str]:
     yield str(rank)
     children = _children(parents, rank)
@@ -146,6 +142,21 @@ def _branch_lines(parents: tuple[int, ...], rank: int) -> Iterator[str]:
         yield f"+-- {first}"
         indent = "    " if child == children[-1] else "|   "
         yield from (indent + line for line in rest)
+
+
+def _in_rows(parents: tuple[int, ...], gap: float) -> dict[int, Point]:
+    """A row for each level of a tree, with each rank above the middle of its children."""
+    places: dict[int, Point] = {}
+    leaf_columns = count(_MARGIN, 0.6 * gap)
+
+    def place(rank: int, y: float) -> float:
+        below = [place(child, y + gap) for child in _children(parents, rank)]
+        x = (below[0] + below[-1]) / 2 if below else next(leaf_columns)
+        places[rank] = x, y
+        return x
+
+    place(parents.index(-1), _MARGIN + 10)
+    return places
 
 
 def _on_a_circle(order: tuple[int, ...], gap: float) -> dict[int, Point]:

@@ -142,11 +142,14 @@ def _find_job(environment: Environment) -> tuple[str, _Variable, _Variable] | No
 def _is_batch_script(environment: Environment) -> bool:
     """Slurm gives a batch script the rank 0 and the job's size, although it runs only once."""
     in_a_step = _find(environment, ("SLURM_STEP_ID", "SLURM_STEPID", "SLURM_STEP_NUM_TASKS"))
-    return "SLURM_JOB_ID" in environment and environment["SLURM_PROCID"] == "0" and not in_a_step
+    return (
+        "SLURM_JOB_ID" in environment and environment.get("SLURM_PROCID") == "0" and not in_a_step
+    )
 
 
 def _refuse_half_a_job(environment: Environment) -> None:
-    sign = _find(environment, _SIGNS_OF_A_JOB)
+    signs = _SIGNS_OF_A_JOB if _is_batch_script(environment) else ("SLURM_PROCID", *_SIGNS_OF_A_JOB)
+    sign = _find(environment, signs)
     if sign and str(sign) != "WORLD_SIZE=1":
         raise ConfigError(
             f"{sign.name} is set, but JACCL_RANK (or MLX_RANK) is not, and no launcher gives both "

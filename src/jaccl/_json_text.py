@@ -18,6 +18,7 @@ _SLIPS = {
     r"//|/\*|#": "a comment, which JSON does not allow; remove it",
     f"[{_CURLY_QUOTES}]": 'curly quotes; turn off smart quotes, and type straight ones (")',
     r"'": 'single quotes; JSON needs double ones (")',
+    r"```": "a Markdown code fence; remove it",
     r"None\b": "Python's None; JSON spells it null",
     r"\(": "a parenthesis; JSON lists are in square brackets",
     r"[^\S \t\n]|[\u200b\ufeff]": "a non-breaking or invisible space; type a plain one",

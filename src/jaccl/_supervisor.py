@@ -156,6 +156,7 @@ class _Output:
 
 class _Job:
     def __init__(self, lifeline: int, size: int, grace: float, mark_lines: bool) -> None:
+        os.set_inheritable(lifeline, False)
         self._lifeline = lifeline
         self._size = size
         self._grace = grace

@@ -1,0 +1,128 @@
+import json
+import math
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from jaccl import Config, ConfigError, Options
+from jaccl._environment import read_config, read_options
+
+PAIR = [[None, "a"], ["b", None]]
+TORCHRUN = "RANK=1 WORLD_SIZE=2 MASTER_ADDR=localhost MASTER_PORT=29500"
+KEY = "k" * 16
+
+
+def variables(text):
+    return dict(word.split("=", 1) for word in shlex.split(text))
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("pair").write_text(json.dumps(PAIR))
+    Path("one").write_text("[[null]]")
+    hosts = [{"ips": ["192.0.2.7"], "rdma": row} for row in PAIR]
+    Path("hosts").write_text(json.dumps({"backend": "jaccl-ring", "hosts": hosts}))
+
+
+CONFIGS = {
+    "": None,
+    "JACCL_TRANSPORT=emulated JACCL_RING=1": None,
+    "RANK=16": None,
+    "SLURM_JOB_ID=7 SLURM_NTASKS=4": None,
+    "SLURM_JOB_ID=7 SLURM_NTASKS=4 SLURM_PROCID=0": None,
+    "MLX_RANK=1 MLX_IBV_DEVICES=pair MLX_JACCL_COORDINATOR=a:1": Config(1, PAIR, coordinator="a:1"),
+    "MLX_RANK=' 1\r' MLX_JACCL_DEVICES=' pair '": Config(1, PAIR),
+    "MLX_RANK=0 MLX_IBV_DEVICES=pair MLX_JACCL_RING=0": Config(0, PAIR, ring=True),
+    "JACCL_RANK=0 JACCL_SIZE=3 JACCL_RING=": Config(0, size=3, ring=True),
+    "JACCL_RANK=0 JACCL_SIZE=2 JACCL_TRANSPORT=' tcp'": Config(0, size=2, transport="tcp"),
+    "JACCL_RANK=0 MLX_RANK=x JACCL_IBV_DEVICES=one MLX_IBV_DEVICES=x": Config(0, [[None]]),
+    "JACCL_RANK=1 JACCL_IBV_DEVICES=hosts": Config(
+        1, PAIR, ring=True, coordinator="192.0.2.7:32323"
+    ),
+    TORCHRUN: Config(1, size=2, coordinator="localhost:29501"),
+    f"{TORCHRUN} MASTER_ADDR=::1": Config(1, size=2, coordinator="[::1]:29501"),
+    f"{TORCHRUN} JACCL_COORDINATOR=a:1 MLX_IBV_DEVICES=pair": Config(1, PAIR, coordinator="a:1"),
+    f"{TORCHRUN} JACCL_RANK=2 JACCL_SIZE=3": Config(2, size=3),
+    "RANK=1 WORLD_SIZE=8 SLURM_PROCID=0 SLURM_NTASKS=2": Config(1, size=8),
+    "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=3": Config(2, size=3),
+    "PMI_RANK=2 PMI_SIZE=3 RANK=0": Config(2, size=3),
+    "PMI_RANK=2 PMI_SIZE=3 RANK=0 WORLD_SIZE=1": Config(2, size=3),
+    "PMI_RANK=0 PMI_SIZE=1": Config(0),
+    "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_NTASKS=4": Config(0, size=4),
+    "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_NTASKS=4": Config(1, size=2),
+}
+
+REFUSED = {
+    "JACCL_RANK=0": "JACCL_RANK=0, but nothing gives the size",
+    "MLX_RANK=0 MLX_HOSTFILE=x": "--backend jaccl",
+    "JACCL_RANK=0 PMI_SIZE=2": "nothing gives the size",
+    "MLX_IBV_DEVICES=pair": "MLX_IBV_DEVICES is set, but JACCL_RANK",
+    "JACCL_COORDINATOR=a:1": "JACCL_COORDINATOR is set",
+    "JACCL_SIZE=2": "JACCL_SIZE is set",
+    "WORLD_SIZE=2": "WORLD_SIZE is set",
+    "PMIX_RANK=0": "PMIX_RANK is set",
+    "SLURM_PROCID=1": "SLURM_PROCID is set",
+    "PMI_RANK=0 OMPI_COMM_WORLD_SIZE=2": "no launcher gives both",
+    "MLX_RANK=2 MLX_IBV_DEVICES=pair": "MLX_RANK: rank 2 is out of range",
+    "JACCL_RANK= MLX_RANK=0 JACCL_SIZE=2": "JACCL_RANK: '' is not a whole number",
+    "JACCL_RANK=1_0 JACCL_SIZE=20": "JACCL_RANK: '1_0' is not",
+    "JACCL_RANK=0 JACCL_SIZE=65": "JACCL_SIZE: the size must be from 1 to 64",
+    "JACCL_RANK=0 JACCL_IBV_DEVICES=absent": "JACCL_IBV_DEVICES=absent: cannot read",
+    "JACCL_RANK=0 JACCL_SIZE=2 JACCL_COORDINATOR=a": "JACCL_COORDINATOR: the coordinator must",
+    "JACCL_TRANSPORT=udp": "JACCL_TRANSPORT: the transport must",
+    "JACCL_RANK=0 JACCL_SIZE=2 JACCL_TRANSPORT=rdma": "JACCL_TRANSPORT=rdma: the rdma transport",
+    "PMI_RANK=0 PMI_SIZE=2 JACCL_SIZE=1": "JACCL_SIZE=1, but MPICH started",
+    "PMI_RANK=0 PMI_SIZE=2 JACCL_IBV_DEVICES=one": "JACCL_IBV_DEVICES=one, PMI_SIZE=2: the size",
+    f"{TORCHRUN} MASTER_PORT=65535": "the port after MASTER_PORT=65535",
+}
+
+
+@pytest.mark.parametrize(("text", "expected"), CONFIGS.items(), ids=CONFIGS)
+def test_variables_describe_a_group(text, expected):
+    assert read_config(variables(text)) == expected
+
+
+@pytest.mark.parametrize(("text", "words"), REFUSED.items(), ids=REFUSED)
+def test_a_wrong_environment_never_becomes_a_group_of_one(text, words):
+    with pytest.raises(ConfigError, match=re.escape(words)):
+        read_config(variables(text))
+
+
+def test_from_env_reads_the_process_environment(monkeypatch):
+    monkeypatch.setenv("JACCL_RANK", "1")
+    monkeypatch.setenv("JACCL_SIZE", "2")
+    assert Config.from_env() == Config(1, size=2)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("", Options()),
+        ("JACCL_TIMEOUT=' 2.5 ' NUVEC_DISTRIBUTED_TIMEOUT=9 JACCL_BULK=1", Options(timeout=2.5)),
+        ("NUVEC_DISTRIBUTED_TIMEOUT=inf JACCL_BULK=0", Options(timeout=math.inf, bulk=False)),
+        (f"NUVEC_DISTRIBUTED_KEY='{KEY}\n'", Options(key=KEY.encode())),
+    ],
+)
+def test_variables_give_options(text, expected):
+    assert read_options(environment=variables(text)) == expected
+
+
+def test_arguments_win_over_variables():
+    environment = variables("JACCL_TIMEOUT=abc JACCL_KEY=short")
+    assert read_options(4, KEY, bytes, environment) == Options(4, KEY, bytes)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(f"JACCL_TIMEOUT={value}" for value in ("0", "-1", "nan", "abc", "")),
+        *("JACCL_KEY=", "NUVEC_DISTRIBUTED_KEY=secret", "JACCL_BULK=off"),
+    ],
+)
+def test_a_wrong_option_names_its_variable(text):
+    with pytest.raises(ConfigError, match=f"^{text.partition('=')[0]}: ") as caught:
+        read_options(environment=variables(text))
+    assert "secret" not in str(caught.value)
