@@ -71,9 +71,16 @@ INTEGER_ARITHMETIC(64)
 FLOAT_ARITHMETIC(float32, float, uint32_lanes, UINT32_C(0x7fc00000))
 FLOAT_ARITHMETIC(float64, double, uint64_lanes, UINT64_C(0x7ff8000000000000))
 
+// After narrowing, there is one vector to mend and not two.
+INLINE vector canonical_16_bits(vector value, int16_t infinity, int16_t quiet_nan) {
+    int16_lanes bits = (int16_lanes)value;
+    int16_lanes is_nan = (bits & INT16_MAX) > infinity;
+    return (vector)((is_nan & quiet_nan) | (~is_nan & bits));
+}
+
 // Each instruction set brings its own float16_to_float32 and float32_to_float16.
 INLINE vector narrow_float16(struct widened total) {
-    return float32_to_float16(canonical_float32(total.first), canonical_float32(total.second));
+    return canonical_16_bits(float32_to_float16(total.first, total.second), 0x7c00, 0x7e00);
 }
 
 // A bfloat16 is the top half of a float32, so even and odd elements part without a shuffle.
@@ -83,15 +90,15 @@ INLINE struct widened widen_bfloat16(vector stored) {
     return (struct widened){(vector)(pairs << 16), (vector)(pairs & 0xffff0000)};
 }
 
-INLINE uint32_lanes round_top_half(vector value) {
-    uint32_lanes bits = (uint32_lanes)canonical_float32(value);
-    return bits + 0x7fff + ((bits >> 16) & 1);
-}
-
+// A NaN survives the rounding, since arithmetic on bfloat16 leaves its bottom half zero.
 INLINE vector narrow_bfloat16(struct widened total) {
-    uint32_lanes even = round_top_half(total.first) >> 16;
-    uint32_lanes odd = round_top_half(total.second) & 0xffff0000;
-    return (vector)(even | odd);
+    uint32_lanes even = (uint32_lanes)total.first;
+    uint32_lanes odd = (uint32_lanes)total.second;
+    uint16_lanes tops = (uint16_lanes)((even >> 16) | (odd & 0xffff0000));
+    uint16_lanes bottoms = (uint16_lanes)((even & 0xffff) | (odd << 16));
+    // All ones, or -1, past the middle; an odd top tips a tie over it.
+    uint16_lanes rounds_up = (uint16_lanes)((bottoms | (tops & 1)) > 0x8000);
+    return canonical_16_bits((vector)(tops - rounds_up), 0x7f80, 0x7fc0);
 }
 
 // Lane i of the result is lane `origin` of `value`. Compilers make one shuffle of the loop.
