@@ -1,0 +1,104 @@
+"""Times the sum kernels against np.add(a, b, out=c): python benchmarks/kernels.py
+
+The extension exports no kernel, so this compiles them into a library of their own. Both sides are
+called from Python on the same buffers, in alternate rounds, and each ratio is a median over rounds.
+"""
+
+import ctypes
+import functools
+import os
+import shlex
+import statistics
+import subprocess
+import tempfile
+import timeit
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+CSRC = Path(__file__).resolve().parents[1] / "csrc"
+SIZES = {"4 KiB": 4 << 10, "64 KiB": 64 << 10, "1 MiB": 1 << 20, "16 MiB": 16 << 20}
+# Each kernel's dtype, and the one that NumPy adds beside it. It has no bfloat16 of its own.
+RIVALS = {np.float32: np.float32, np.float16: np.float16, ml_dtypes.bfloat16: np.float16}
+ROUNDS = 15
+BYTES_PER_ROUND = 2 << 20
+SUM = 0
+
+
+class Combination(ctypes.Structure):
+    """struct jaccl_combination"""
+
+    _fields_ = (
+        ("sources", ctypes.POINTER(ctypes.c_void_p)),
+        ("source_count", ctypes.c_uint),
+        ("divisor", ctypes.c_uint),
+        ("bytes", ctypes.c_size_t),
+        ("target", ctypes.c_void_p),
+        ("second_target", ctypes.c_void_p),
+        ("bypass_cache", ctypes.c_bool),
+    )
+
+
+def load_kernels() -> ctypes.CDLL:
+    compiler = shlex.split(os.environ.get("CC", "cc"))
+    flags = ["-std=c11", "-O3", "-ffp-contract=off", "-fPIC", "-shared", f"-I{CSRC}"]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernels.so")
+        sources = CSRC.glob("engine/kernels/*.c")
+        subprocess.run([*compiler, *flags, *sources, "-o", path], timeout=600, check=True)
+        library = ctypes.CDLL(str(path))
+    # Declaring the argument would make ctypes slower than a small sum.
+    library.jaccl_kernel_find.restype = ctypes.CFUNCTYPE(None)
+    library.jaccl_kernel_instructions.restype = ctypes.c_char_p
+    library.jaccl_dtype_name.restype = ctypes.c_char_p
+    return library
+
+
+def bind_sum(library: ctypes.CDLL, rows: NDArray[Any]) -> Callable[[], None]:
+    """A call that adds the first two rows into the third."""
+    names = [library.jaccl_dtype_name(number).decode() for number in range(256)]
+    kernel = library.jaccl_kernel_find(names.index(rows.dtype.name), SUM)
+    first, second, target = (row.ctypes.data for row in rows)
+    sources = (ctypes.c_void_p * 2)(first, second)
+    return functools.partial(
+        kernel, ctypes.byref(Combination(sources, 2, 1, rows[0].nbytes, target))
+    )
+
+
+def measure(library: ctypes.CDLL, dtype: type, size: int) -> tuple[float, float, float]:
+    """Our seconds a call, NumPy's, and how many times faster we are."""
+    shape = (3, size // np.dtype(dtype).itemsize)
+    rows = np.random.default_rng(0).uniform(1, 2, shape).astype(dtype)
+    ours = bind_sum(library, rows)
+    ours()
+    if not np.array_equal(rows[2], rows[0] + rows[1]):
+        raise SystemExit(f"the {rows.dtype} sum of {size} bytes is wrong")
+    numpys = functools.partial(np.add, *rows.view(RIVALS[dtype]))
+
+    calls = max(1, BYTES_PER_ROUND // size)
+    our_times, numpy_times = [], []
+    for _ in range(ROUNDS):
+        our_times.append(timeit.timeit(ours, number=calls) / calls)
+        numpy_times.append(timeit.timeit(numpys, number=calls) / calls)
+    ratios = np.divide(numpy_times, our_times)
+    return statistics.median(our_times), statistics.median(numpy_times), statistics.median(ratios)
+
+
+def main() -> None:
+    library = load_kernels()
+    print(f"{library.jaccl_kernel_instructions().decode()} kernels, NumPy {np.__version__}\n")
+    print("| dtype | each source | jaccl, GB/s | NumPy, GB/s | NumPy adds | ratio |")
+    print("|---|--:|--:|--:|---|--:|")
+    for dtype, rival in RIVALS.items():
+        for label, size in SIZES.items():
+            ours, numpys, ratio = measure(library, dtype, size)
+            rates = f"{size / ours / 1e9:.1f} | {size / numpys / 1e9:.2f}"
+            print(f"| {dtype.__name__} | {label} | {rates} | {rival.__name__} | {ratio:.2f} |")
+
+
+if __name__ == "__main__":
+    main()
