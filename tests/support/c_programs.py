@@ -29,8 +29,14 @@ def _execute(command, timeout):
     return done.stdout
 
 
-def _compile(compiler, source):
+def _compiler(flags):
+    compiler = _words("JACCL_TEST_CC", os.environ.get("CC", "cc"))
+    return [*compiler, *FLAGS, *_words("JACCL_TEST_CFLAGS"), *flags]
+
+
+def compile_file(source, flags=()):
     """The object file, which all tests and workers share: the kernels take seconds to compile."""
+    compiler = _compiler(flags)
     text = _execute([*compiler, "-E", source], timeout=300)
     digest = hashlib.sha256(f"{compiler}{text}".encode()).hexdigest()
     compiled = OBJECTS / f"{source.stem}-{digest[:16]}.o"
@@ -46,16 +52,17 @@ def _compile(compiler, source):
 
 def build(folder, *patterns, flags=()):
     """Link the files that match `patterns`, from the project's root, into a program in `folder`."""
-    compiler = [*_words("JACCL_TEST_CC", os.environ.get("CC", "cc")), *FLAGS]
-    compiler += [*_words("JACCL_TEST_CFLAGS"), *flags]
     objects = []
     for pattern in patterns:
         sources = sorted(ROOT.glob(pattern))
         assert sources, f"no file matches {pattern}"
-        objects += [_compile(compiler, source) for source in sources]
-    program = folder / "program"
-    _execute([*compiler, *objects, "-lm", "-ldl", "-o", program], timeout=300)
-    return program
+        objects += [compile_file(source, flags) for source in sources]
+    return link(folder / "program", objects, flags)
+
+
+def link(output, objects, flags=()):
+    _execute([*_compiler(flags), *objects, "-lm", "-ldl", "-o", output], timeout=300)
+    return output
 
 
 def run(program, *arguments, timeout=110):

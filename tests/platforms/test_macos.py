@@ -1,0 +1,55 @@
+"""All C compiles for Apple silicon without a warning, and the libraries link. None of it runs."""
+
+import shlex
+import sys
+import sysconfig
+
+import numpy as np
+import pytest
+from support import c_programs, needs
+from support.c_programs import ROOT
+
+pytestmark = pytest.mark.thorough
+
+PYTHON_HEADERS = ["-isystem", sysconfig.get_path("include"), "-isystem", np.get_include()]
+MACH_O_FOR_ARM64 = bytes.fromhex("cffaedfe 0c000001")
+
+
+@pytest.fixture(autouse=True)
+def zig(monkeypatch):
+    needs.module("ziglang")
+    command = [sys.executable, "-m", "ziglang", "cc", "-target", "aarch64-macos"]
+    monkeypatch.setenv("JACCL_TEST_CC", shlex.join(command))
+    monkeypatch.delenv("JACCL_TEST_CFLAGS", raising=False)
+
+
+def compile_layers(*layers, flags=()):
+    sources = [path for layer in layers for path in (ROOT / "csrc" / layer).rglob("*.c")]
+    return [c_programs.compile_file(source, flags) for source in sources]
+
+
+def is_for_apple_silicon(path):
+    return path.read_bytes().startswith(MACH_O_FOR_ARM64)
+
+
+@pytest.mark.parametrize("layer", ["engine", "links", "emulator"])
+def test_a_layer_needs_only_what_macos_has(layer, tmp_path):
+    objects = compile_layers("base", layer)
+    assert is_for_apple_silicon(c_programs.link(tmp_path / "layer.dylib", objects, ["-shared"]))
+
+
+def test_the_extension_links(tmp_path):
+    objects = compile_layers("base", "engine", "links")
+    objects += compile_layers("python", flags=PYTHON_HEADERS)
+    # Python's symbols are found on import. That hides any others, hence the test above.
+    flags = ["-shared", "-undefined", "dynamic_lookup"]
+    assert is_for_apple_silicon(c_programs.link(tmp_path / "_native.so", objects, flags))
+
+
+def test_the_c_tests_and_benchmarks_compile():
+    sources = [*ROOT.glob("tests/**/*.c"), *ROOT.glob("benchmarks/**/*.c")]
+    # Zig does not ship Apple's verbs header.
+    sources = [source for source in sources if "<infiniband/verbs.h>" not in source.read_text()]
+    assert sources
+    for source in sources:
+        assert is_for_apple_silicon(c_programs.compile_file(source, ["-O0"]))
