@@ -1,14 +1,13 @@
 """Times the sum kernels against np.add(a, b, out=c): python benchmarks/kernels.py
 
 The extension exports no kernel, so this compiles them into a library of their own. Both sides are
-called from Python on the same buffers, in alternate rounds, and each ratio is a median over rounds.
+called from Python on the same warm buffers, in turn, and each ratio is a median over rounds.
 """
 
 import ctypes
 import functools
 import os
 import shlex
-import statistics
 import subprocess
 import tempfile
 import timeit
@@ -24,7 +23,7 @@ CSRC = Path(__file__).resolve().parents[1] / "csrc"
 SIZES = {"4 KiB": 4 << 10, "64 KiB": 64 << 10, "1 MiB": 1 << 20, "16 MiB": 16 << 20}
 # Each kernel's dtype, and the one that NumPy adds beside it. It has no bfloat16 of its own.
 RIVALS = {np.float32: np.float32, np.float16: np.float16, ml_dtypes.bfloat16: np.float16}
-ROUNDS = 15
+ROUNDS = 11
 BYTES_PER_ROUND = 2 << 20
 SUM = 0
 
@@ -69,35 +68,43 @@ def bind_sum(library: ctypes.CDLL, rows: NDArray[Any]) -> Callable[[], None]:
     )
 
 
-def measure(library: ctypes.CDLL, dtype: type, size: int) -> tuple[float, float, float]:
-    """Our seconds a call, NumPy's, and how many times faster we are."""
-    shape = (3, size // np.dtype(dtype).itemsize)
-    rows = np.random.default_rng(0).uniform(1, 2, shape).astype(dtype)
-    ours = bind_sum(library, rows)
-    ours()
-    if not np.array_equal(rows[2], rows[0] + rows[1]):
-        raise SystemExit(f"the {rows.dtype} sum of {size} bytes is wrong")
-    numpys = functools.partial(np.add, *rows.view(RIVALS[dtype]))
+def measure(library: ctypes.CDLL, size: int) -> dict[tuple[str, type], NDArray[np.float64]]:
+    """The seconds that a call took in each round, by who added and the kernel's dtype."""
+    calls = {}
+    for dtype, rival in RIVALS.items():
+        shape = (3, size // np.dtype(dtype).itemsize)
+        rows = np.random.default_rng(0).uniform(1, 2, shape).astype(dtype)
+        calls["jaccl", dtype] = bind_sum(library, rows)
+        calls["numpy", dtype] = functools.partial(np.add, *rows.view(rival))
+        calls["jaccl", dtype]()
+        if not np.array_equal(rows[2], rows[0] + rows[1]):
+            raise SystemExit(f"the {rows.dtype} sum of {size} bytes is wrong")
 
-    calls = max(1, BYTES_PER_ROUND // size)
-    our_times, numpy_times = [], []
-    for _ in range(ROUNDS):
-        our_times.append(timeit.timeit(ours, number=calls) / calls)
-        numpy_times.append(timeit.timeit(numpys, number=calls) / calls)
-    ratios = np.divide(numpy_times, our_times)
-    return statistics.median(our_times), statistics.median(numpy_times), statistics.median(ratios)
+    repeats = max(1, BYTES_PER_ROUND // size)
+    times = {name: np.empty(ROUNDS) for name in calls}
+    for index in range(ROUNDS):
+        for name, call in calls.items():
+            times[name][index] = timeit.timeit(call, setup=call, number=repeats) / repeats
+    return times
 
 
 def main() -> None:
     library = load_kernels()
     print(f"{library.jaccl_kernel_instructions().decode()} kernels, NumPy {np.__version__}\n")
-    print("| dtype | each source | jaccl, GB/s | NumPy, GB/s | NumPy adds | ratio |")
-    print("|---|--:|--:|--:|---|--:|")
-    for dtype, rival in RIVALS.items():
-        for label, size in SIZES.items():
-            ours, numpys, ratio = measure(library, dtype, size)
-            rates = f"{size / ours / 1e9:.1f} | {size / numpys / 1e9:.2f}"
-            print(f"| {dtype.__name__} | {label} | {rates} | {rival.__name__} | {ratio:.2f} |")
+    print("| each source | dtype | GB/s | against NumPy | against jaccl's float32 |")
+    print("|--:|---|--:|---|--:|")
+    for label, size in SIZES.items():
+        times = measure(library, size)
+        for dtype, rival in RIVALS.items():
+            ours = times["jaccl", dtype]
+            cells = [
+                label,
+                dtype.__name__,
+                f"{size / np.median(ours) / 1e9:.1f}",
+                f"{np.median(times['numpy', dtype] / ours):.2f}x its {rival.__name__}",
+                f"{np.median(times['jaccl', np.float32] / ours):.2f}x",
+            ]
+            print(f"| {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

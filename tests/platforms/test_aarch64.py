@@ -1,4 +1,4 @@
-"""The C tests of the kernels and the engine pass as aarch64, under QEMU."""
+"""The engine's C tests pass as aarch64, under QEMU, with a Mac's 16 KiB pages."""
 
 import os
 import subprocess
@@ -22,7 +22,7 @@ def test_the_c_tests_of_the_engine_pass(processor):
     variables = {
         "JACCL_TEST_CC": "aarch64-linux-gnu-gcc",
         "JACCL_TEST_CFLAGS": "-static",
-        "JACCL_TEST_RUNNER": f"qemu-aarch64 -cpu {processor}",
+        "JACCL_TEST_RUNNER": f"qemu-aarch64 -cpu {processor} -p 16384",
     }
     subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-m", "not thorough", *modules],
