@@ -220,6 +220,7 @@ static const void *tcp_peek(struct jaccl_link *base, struct jaccl_header *header
 static void tcp_release(struct jaccl_link *base) {
     struct tcp_link *link = (struct tcp_link *)base;
     link->unread.start += frame_bytes(oldest_envelope(link).header.length);
+    link->released++;
     if (link->unread.start == link->unread.end) {
         link->unread = (struct span){0};
     }
