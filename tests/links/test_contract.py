@@ -6,8 +6,6 @@ import time
 from collections import deque
 
 import pytest
-
-from jaccl import PeerLostError, _native
 from support.link_pairs import (
     FACTORIES,
     HEADER_BYTES,
@@ -19,6 +17,8 @@ from support.link_pairs import (
     read_payload,
 )
 from support.meetings import PATIENCE, eventually
+
+from jaccl import PeerLostError, _native
 
 LONGEST = _native.MAX_PAYLOAD_BYTES
 EDGES = [0, 1, 15, 16, 17, 63, 64, 65, 2047, 2048, 2049, 4031, 4032, 4033, 4095, 4096, 4097]

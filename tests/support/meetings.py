@@ -1,12 +1,15 @@
 """Ranks that meet on loopback as threads, below the level of a group."""
 
+import contextlib
+import re
 import socket
 import threading
 import time
 from concurrent.futures import Future
 
 from jaccl._config import Config, Options, format_address
-from jaccl._rendezvous import open_channel
+from jaccl._rendezvous import handshake, open_channel, sockets
+from support import needs
 
 PATIENCE = 20
 
@@ -74,6 +77,13 @@ class Meeting:
 
         return eventually(attempt)
 
+    def join_as(self, rank):
+        """A bare connection that has passed the handshake, without a key."""
+        claim = handshake.Claim(rank, self.size)
+        connection = handshake.dial(self.address, 0, claim, None, sockets.Deadline(PATIENCE))
+        connection.settimeout(PATIENCE)
+        return connection
+
 
 def side_channels(size):
     """One all-gather function for each thread."""
@@ -104,3 +114,26 @@ def meet(size, work=say_rank, *, over="star", host="127.0.0.1", **settings):
             for rank in range(size)
         ]
     )
+
+
+def assert_all(errors, kind, pattern, ranks=None):
+    assert errors
+    for error in errors:
+        assert type(error) is kind, repr(error)
+        assert re.search(pattern, str(error)), repr(error)
+        assert ranks is None or error.ranks == ranks, repr(error)
+
+
+def skip_without_ipv6():
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        needs.missing("this machine has no IPv6 loopback")
+
+
+def read_to_end(connection):
+    heard = b""
+    with contextlib.suppress(ConnectionResetError):
+        while data := connection.recv(1 << 16):
+            heard += data
+    return heard

@@ -72,8 +72,9 @@ def _coordinator(config: Config) -> tuple[str, int]:
 
 
 def _compare_jobs(channel: Channel, config: Config) -> None:
-    mine = [config.transport or "the default", cabling_digest(config).hex()[:16]]
-    transports, cablings = zip(*channel.agree(lambda: mine), strict=True)
+    mine = f"{config.transport or 'the default'}/{cabling_digest(config).hex()[:16]}"
+    jobs = [str(job).partition("/") for job in channel.agree(lambda: mine)]
+    transports, _, cablings = zip(*jobs, strict=True)
     _require_same("the transport", transports, "set JACCL_TRANSPORT alike on all")
     _require_same("the cabling", cablings, "give all the same device file and ring preference")
 

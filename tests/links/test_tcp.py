@@ -1,0 +1,138 @@
+"""The TCP link against a bare socket, which writes and reads the frames by hand."""
+
+import os
+import random
+import socket
+import struct
+
+import pytest
+from support.link_pairs import closing_all, make_header, socket_pair, tcp_pair
+from support.meetings import PATIENCE, eventually, in_thread, results, skip_without_ipv6
+
+from jaccl import LinkError, PeerLostError, _native
+
+LONGEST = _native.MAX_PAYLOAD_BYTES
+
+
+def frame(sequence, payload, length=None):
+    envelope = make_header(length or len(payload)) + struct.pack("<Q24x", sequence)
+    return envelope + payload + bytes(-len(payload) % 64)
+
+
+@pytest.fixture
+def ends():
+    near, far = socket_pair(buffer_bytes=16384)
+    far.settimeout(PATIENCE)
+    far.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    with far, closing_all(_native.tcp_link(near.detach(), 5, "the socket")) as (link,):
+        yield link, far
+
+
+def test_a_frame_that_arrives_byte_by_byte_is_given_only_when_whole(ends):
+    link, far = ends
+    for sequence, payload in enumerate([b"", b"odd", bytes(range(130))], 1):
+        for byte in frame(sequence, payload):
+            assert link.try_receive() is None
+            far.sendall(bytes([byte]))
+        assert eventually(link.try_receive) == payload
+
+
+def test_frames_are_found_wherever_reads_and_the_buffer_end(ends):
+    link, far = ends
+    chance = random.Random(0)
+    payloads = [chance.randbytes(chance.choice([0, 70, 9999, LONGEST])) for _ in range(60)]
+    stream = b"".join(frame(sequence, each) for sequence, each in enumerate(payloads, 1))
+    writer = in_thread(far.sendall, stream)
+    for payload in payloads:
+        assert eventually(link.try_receive) == payload
+    assert results([writer]) == [None]
+
+
+def test_partial_writes_put_exactly_the_documented_bytes_on_the_wire(ends):
+    link, far = ends
+    payloads = [random.Random(length).randbytes(length) for length in (LONGEST - 1, 3, 70_001)]
+    expected = b"".join(frame(sequence, each) for sequence, each in enumerate(payloads, 1))
+    assert link.try_send(payloads[0])
+    assert not link.pump()
+    reader = in_thread(lambda: far.makefile("rb").read(len(expected)))
+    for payload in payloads[1:]:
+        eventually(lambda payload=payload: link.try_send(payload))
+    eventually(link.pump)
+    assert results([reader]) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("damaged", "cause"),
+    [
+        (frame(3, b"skipped one"), "expected frame 2, but got frame 3"),
+        (frame(1, b"repeated"), "expected frame 2, but got frame 1"),
+        (frame(2, b"", LONGEST + 1), f"of {LONGEST + 1} bytes"),
+        (frame(2, b"", 2**32 - 1), "of 4294967295 bytes"),
+    ],
+    ids=["skipped", "repeated", "too long", "far too long"],
+)
+def test_a_damaged_frame_fails_the_link_which_can_still_say_why(ends, damaged, cause):
+    link, far = ends
+    far.sendall(frame(1, b"good") + damaged + frame(2, b"too late"))
+    assert eventually(link.try_receive) == b"good"
+    for _ in range(2):
+        with pytest.raises(LinkError, match=f"the socket is damaged: .*{cause}") as caught:
+            eventually(link.try_receive)
+    assert caught.value.ranks == [5]
+    assert link.try_send(b"why", urgent=True)
+    assert far.recv(128) == frame(1, b"why")
+
+
+@pytest.mark.parametrize("reset", [False, True])
+def test_half_a_frame_from_a_dead_peer_is_never_given(ends, reset):
+    link, far = ends
+    far.sendall(frame(1, bytes(1000))[:500])
+    far.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", reset, 0))
+    far.close()
+    with pytest.raises(PeerLostError, match="rank 5"):
+        eventually(link.try_receive)
+
+
+def test_closing_after_a_pump_loses_nothing_though_the_peer_keeps_writing():
+    with tcp_pair() as (sender, receiver):
+        sent = received = 0
+        while sender.try_send(bytes([sent % 256]) * LONGEST):
+            sent += 1
+
+        def receive():
+            nonlocal received
+            receiver.try_send(b"a credit")
+            assert eventually(receiver.try_receive) == bytes([received % 256]) * LONGEST
+            received += 1
+
+        while not sender.pump() and received < sent - 1:
+            receive()
+        eventually(sender.pump)
+        sender.close()
+        while received < sent:
+            receive()
+
+
+def test_a_pump_does_not_wait_for_a_peer_that_has_gone(ends):
+    link, far = ends
+    far.sendall(frame(1, b"unread, so the loss is not reported yet"))
+    assert link.try_send(bytes(LONGEST))
+    assert not link.pump()
+    far.close()
+    eventually(link.pump)
+    assert not link.try_send(b"more")
+
+
+def test_frames_cross_ipv6():
+    skip_without_ipv6()
+    with tcp_pair(host="::1") as (first, second):
+        assert first.try_send(b"six")
+        assert eventually(second.try_receive) == b"six"
+
+
+def test_a_descriptor_that_is_no_socket_is_refused_and_closed():
+    reader, writer = os.pipe()
+    with pytest.raises(OSError, match="non-socket"):
+        _native.tcp_link(writer, 1, "a pipe")
+    assert os.read(reader, 1) == b""
+    os.close(reader)

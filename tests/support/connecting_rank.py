@@ -1,0 +1,95 @@
+"""A process that connects as one rank, for tests that need signals, users or hosts of their own.
+
+Its one argument is JSON: the keywords of `run`. It prints what it found, or the error, as JSON.
+"""
+
+import contextlib
+import importlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from jaccl import Error, _shared_memory
+from jaccl._config import Config, Options
+from jaccl._rendezvous import open_channel
+from support.meetings import PATIENCE, eventually
+
+
+@contextlib.contextmanager
+def started(prefix=(), environment=(), **keywords):
+    command = [*prefix, sys.executable, "-m", "support.connecting_rank", json.dumps(keywords)]
+    paths = [str(Path(__file__).parents[1]), *map(os.path.abspath, sys.path)]
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(paths), **dict(environment)}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=variables) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def report(process):
+    return json.loads(process.stdout.readline())
+
+
+def greet_neighbours(rank, links):
+    """Send a long frame on each link, and give the peer that each one's answer came from."""
+    for (wire, _), link in links.items():
+        assert link.try_send(bytes([wire, rank]) * 50_000)
+
+    def attempt(link):
+        for each in links.values():
+            with contextlib.suppress(Error):
+                each.pump()
+        return link.try_receive()
+
+    heard = {place: eventually(lambda link=link: attempt(link)) for place, link in links.items()}
+    assert heard == {place: bytes(place) * 50_000 for place in links}
+    for link in links.values():
+        with contextlib.suppress(Error):
+            eventually(link.pump)
+    return sorted(peer for _, peer in heard)
+
+
+def _through_files(folder, rank, size):
+    calls = []
+
+    def all_gather(mine):
+        calls.append(mine)
+        paths = [Path(folder, f"{len(calls)}.{each}") for each in range(size)]
+        draft = Path(folder, f"draft.{rank}")
+        draft.write_bytes(mine)
+        draft.rename(paths[rank])
+        eventually(lambda: all(path.exists() for path in paths))
+        return b"".join(path.read_bytes() for path in paths)
+
+    return all_gather
+
+
+def _say(**facts):
+    print(json.dumps(facts), flush=True)
+
+
+def run(config, folder=None, user=None, stall=False):
+    config = Config(**config)
+    transport = importlib.import_module(f"jaccl._transports.{config.transport}")
+    side_channel = folder and _through_files(folder, config.rank, config.size)
+    options = Options(timeout=PATIENCE, side_channel=side_channel)
+    with open_channel(config, options) as channel:
+        if user is not None:
+            os.seteuid(user)
+        same_machine = _shared_memory.same_machine(channel)
+        links = transport.connect(channel, config, options)
+        _say(same_machine=same_machine, heard=greet_neighbours(config.rank, links))
+        channel.agree(lambda: stall and time.sleep(PATIENCE))
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        run(**json.loads(sys.argv[1]))
+    except (Error, KeyboardInterrupt) as error:
+        _say(error=type(error).__name__, message=str(error))
