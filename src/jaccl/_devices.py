@@ -16,6 +16,7 @@ from jaccl._errors import UnavailableError
 # The path of the verbs library to ask; None for the system's.
 library: ContextVar[str | None] = ContextVar("jaccl_verbs_library", default=None)
 
+COLUMNS = ("device", "port", "IPv4", "hint")
 # With these, a library that gives no list only means that the kernel has no RDMA.
 _NOTHING_TO_LIST = (0, errno.ENOSYS, errno.ENODEV, errno.ENOENT)
 
@@ -73,16 +74,8 @@ class _DeviceList(list[RdmaDevice]):
         if not self:
             return f"<p>{html.escape(self.when_empty)}</p>"
         head = _html_row("th", COLUMNS)
-        body = "".join(_html_row("td", cells(device)) for device in self)
+        body = "".join(_html_row("td", _cells(device)) for device in self)
         return f"<table><thead>{head}</thead><tbody>{body}</tbody></table>"
-
-
-COLUMNS = ("device", "port", "IPv4", "hint")
-
-
-def cells(device: RdmaDevice) -> tuple[str, ...]:
-    """A device's row in a table of `COLUMNS`."""
-    return device.name, device.port_state.name, str(device.ipv4 or "none"), device.hint or ""
 
 
 def devices() -> list[RdmaDevice]:
@@ -141,6 +134,10 @@ def _query(path: str, name: str) -> RdmaDevice:
     except OSError as fault:
         raise UnavailableError(f"{name}: {explain(fault, path, name)}") from None
     return RdmaDevice(name, PortState(state), IPv6Address(gid).ipv4_mapped if gid else None)
+
+
+def _cells(device: RdmaDevice) -> tuple[str, ...]:
+    return device.name, device.port_state.name, str(device.ipv4 or "none"), device.hint or ""
 
 
 def _html_row(tag: str, texts: tuple[str, ...]) -> str:

@@ -7,6 +7,7 @@ import socket
 from ctypes import CFUNCTYPE, POINTER, c_bool, c_uint32, c_void_p
 
 from jaccl import _native, _shared_memory
+from support import rdma_pairs
 
 HEADER_BYTES = 32
 MAX_URGENT_BYTES = 2048
@@ -59,6 +60,7 @@ FACTORIES = {
     "tcp": tcp_pair,
     "tcp with tiny buffers": lambda: tcp_pair(buffer_bytes=16384),
 }
+FACTORIES |= rdma_pairs.FACTORIES
 
 # The kinds that can tell that the other end was closed.
 NOTICE_CLOSING = ["shm", "tcp", "tcp with tiny buffers"]

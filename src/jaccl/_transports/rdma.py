@@ -9,14 +9,13 @@ import secrets
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import combinations
 from typing import Any, TypeVar
 
 from jaccl import _devices, _native, _remedies
 from jaccl._config import Config, Options
 from jaccl._errors import ConfigError, LinkError, UnavailableError
 from jaccl._rendezvous import Channel
-from jaccl._transports import rdma_probe
+from jaccl._transports import Links, linked_pairs, rdma_probe
 from jaccl._transports.rdma_probe import Verdict
 
 T = TypeVar("T")
@@ -57,9 +56,7 @@ def cables(config: Config) -> list[Cable]:
     matrix = config.devices or ()
     return [
         Cable(wire, (low, high), (matrix[low][high][wire], matrix[high][low][wire]))
-        for low, high in combinations(range(len(matrix)), 2)
-        if config.cabling.links[low] >> high & 1
-        for wire in range(config.topology.wires)
+        for wire, low, high in linked_pairs(config)
     ]
 
 
@@ -71,14 +68,13 @@ def connect(
     library: str | None = None,
     darwin_release: tuple[int, int] | None = None,
     unreliable: bool = False,
-) -> dict[tuple[int, int], _native.Link]:
+) -> Links:
     """This rank's links, by wire and peer.
 
     `library` and `darwin_release` stand in for this host's own. `unreliable` uses Thunderbolt's
     kind of queue pair on other devices too.
     """
-    release = darwin_release or system_release()
-    bulk = options.bulk and (release is None or release >= _FIRST_WITH_BULK)
+    bulk = options.bulk and carries_bulk(darwin_release)
     builder = _Builder(channel, options.timeout, _devices.resolve(library), bulk, unreliable)
     try:
         builder.build(cables(config))
@@ -89,10 +85,12 @@ def connect(
     return {(cable.wire, cable.peer(config.rank)): link for cable, link in builder.links.items()}
 
 
-def system_release() -> tuple[int, int] | None:
-    """Darwin's major and minor version, or None on another system."""
-    release = os.uname().release.split(".")
-    return (int(release[0]), int(release[1])) if sys.platform == "darwin" else None
+def carries_bulk(darwin_release: tuple[int, int] | None = None) -> bool:
+    """Whether this release of Darwin, or else this host, carries messages of several blocks."""
+    if darwin_release is None and sys.platform == "darwin":
+        major, minor, *_ = os.uname().release.split(".")
+        darwin_release = int(major), int(minor)
+    return darwin_release is None or darwin_release >= _FIRST_WITH_BULK
 
 
 class _Builder:
