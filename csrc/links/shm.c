@@ -6,100 +6,157 @@
 
 #include "base/platform.h"
 #include "base/ranks.h"
-#include "links/shm_queue.h"
+#include "links/shm_layout.h"
 
 enum {
     // The last cell is kept for closing, and those before it for urgent frames.
     URGENT_CELLS = JACCL_SHM_CELLS - 1,
     ORDINARY_CELLS = URGENT_CELLS - JACCL_URGENT_FRAMES,
 
-    // Before it goes past this many slots, the sender asks whether an earlier one is free again.
-    // That keeps a steady exchange within the cache, and most pages untouched.
-    WARM_SMALL_SLOTS = 8,
-    WARM_LARGE_SLOTS = 2,
-
-    NO_SLOT = UINT8_MAX,
+    // More slots than this, kept to be written next, would push each other out of the cache.
+    MAX_KEPT_SLOTS = 4,
 };
 
-// Slots of one kind. The lowest free one is always taken.
+// This end's free slots of one size, in a ring from the coldest to the warmest. Frames take the
+// warmest, which keeps a steady exchange within the cache and most pages untouched.
 struct pool {
-    uint64_t free;
-    unsigned first;
-    unsigned warm;
+    uint8_t slots[UINT8_MAX + 1];
+    uint8_t coldest;
+    unsigned count;
+    unsigned warm;     // how many have carried a frame lately
+    unsigned appetite; // how many received slots to keep: one for each frame sent lately
 };
 
 struct shm_link {
     struct jaccl_link base;
+    struct jaccl_shm_pair *pair;
     struct jaccl_shm_queue *out;
     struct jaccl_shm_queue *in;
 
     uint64_t sent;
-    uint64_t reclaimed; // sent frames whose cells and slots are known to be free
+    uint64_t heard;     // sent frames that the peer's own frames say it has released
+    uint64_t reclaimed; // sent frames whose cells are free, and whose slots have been repaid
     uint64_t released;  // received frames
-    struct pool small;
-    struct pool urgent;
-    struct pool large;
     unsigned reserved_slot;
-    uint8_t slot_of_cell[JACCL_SHM_CELLS];
+    unsigned peeked_slot;
 
     // The receiver is polling the cell, so it is written in one burst, from here.
     alignas(16) unsigned char inline_room[JACCL_SHM_INLINE_BYTES];
 
-    void *mapping;
+    uint8_t slot_of_cell[JACCL_SHM_CELLS];
+    struct pool small;
+    struct pool large;
     pid_t owner;
 };
-
-static unsigned char *slot_memory(struct jaccl_shm_queue *queue, unsigned slot) {
-    return slot < JACCL_SHM_FIRST_LARGE_SLOT ? queue->small[slot]
-                                             : queue->large[slot - JACCL_SHM_FIRST_LARGE_SLOT];
-}
 
 static void fail_damaged(struct shm_link *link, const char *what) {
     jaccl_failure_set(&link->base.failure, JACCL_LINK_FAILED, jaccl_rank_bit(link->base.peer),
                       "%s is damaged: %s", link->base.name, what);
 }
 
+// Slots
+
+static unsigned char *slot_memory(const struct shm_link *link, unsigned slot) {
+    return slot < JACCL_SHM_FIRST_LARGE_SLOT ? link->pair->small[slot]
+                                             : link->pair->large[slot - JACCL_SHM_FIRST_LARGE_SLOT];
+}
+
+// NULL for a number that is no slot's.
+static struct pool *pool_of(struct shm_link *link, unsigned slot) {
+    if (slot >= JACCL_SHM_INLINE) {
+        return NULL;
+    }
+    return slot < JACCL_SHM_FIRST_LARGE_SLOT ? &link->small : &link->large;
+}
+
+static uint8_t *warmest(struct pool *pool) {
+    return &pool->slots[(uint8_t)(pool->coldest + pool->count - 1)];
+}
+
+static void add_warm(struct pool *pool, unsigned slot) {
+    pool->count++;
+    pool->warm++;
+    *warmest(pool) = (uint8_t)slot;
+}
+
+static void add_cold(struct pool *pool, unsigned slot) {
+    pool->count++;
+    pool->slots[--pool->coldest] = (uint8_t)slot;
+}
+
+static void take_warmest(struct pool *pool) {
+    pool->count--;
+    pool->warm -= pool->warm > 0;
+    pool->appetite += pool->appetite < MAX_KEPT_SLOTS;
+}
+
+// The slot with which to repay one that has just been read.
+static uint8_t trade(struct pool *pool, unsigned slot) {
+    if (pool->appetite == 0 || pool->count == 0) {
+        return (uint8_t)slot;
+    }
+    uint8_t given = pool->slots[pool->coldest++];
+    pool->warm -= pool->warm == pool->count;
+    pool->count--;
+    pool->appetite--;
+    add_warm(pool, slot);
+    return given;
+}
+
 // Sending
 
-static void toggle_slot(struct shm_link *link, unsigned slot) {
-    if (slot >= JACCL_SHM_SLOTS) {
-        return;
-    }
-    struct pool *pool = &link->small;
-    if (slot >= link->urgent.first) {
-        pool = slot >= link->large.first ? &link->large : &link->urgent;
-    }
-    pool->free ^= UINT64_C(1) << (slot - pool->first);
-}
-
-// Frees what the first `released` frames held. Old news changes nothing.
-static void reclaim(struct shm_link *link, uint64_t released) {
+static void hear(struct shm_link *link, uint64_t released) {
     if (released > link->sent) {
         fail_damaged(link, "the peer released a frame that was never sent");
-        return;
-    }
-    for (; link->reclaimed < released; link->reclaimed++) {
-        toggle_slot(link, link->slot_of_cell[link->reclaimed % JACCL_SHM_CELLS]);
+    } else if (released > link->heard) {
+        link->heard = released;
     }
 }
 
-static void refresh(struct shm_link *link) {
+static void reclaim(struct shm_link *link) {
+    for (; link->reclaimed < link->heard; link->reclaimed++) {
+        unsigned index = link->reclaimed % JACCL_SHM_CELLS;
+        unsigned lent = link->slot_of_cell[index];
+        struct pool *pool = pool_of(link, lent);
+        if (pool == NULL) {
+            continue;
+        }
+        unsigned repaid = link->out->repaid[index];
+        if (repaid == lent) {
+            add_warm(pool, repaid);
+        } else if (pool_of(link, repaid) == pool) {
+            add_cold(pool, repaid);
+        } else {
+            fail_damaged(link, "the peer gave back a slot of another size");
+        }
+    }
+}
+
+// Costs a cache miss, so it is for when what the peer's frames have said is not enough.
+static void ask_and_reclaim(struct shm_link *link) {
     // Pairs with the store in shm_release: the peer's reads are over before we write again.
-    reclaim(link, atomic_load_explicit(&link->out->released, memory_order_acquire));
+    hear(link, atomic_load_explicit(&link->out->released, memory_order_acquire));
+    reclaim(link);
 }
 
 static bool has_cell(struct shm_link *link, unsigned limit) {
     if (link->sent - link->reclaimed >= limit) {
-        refresh(link);
+        reclaim(link);
+    }
+    if (link->sent - link->reclaimed >= limit) {
+        ask_and_reclaim(link);
     }
     return link->sent - link->reclaimed < limit;
 }
 
-static unsigned find_slot(struct shm_link *link, const struct pool *pool) {
-    if ((pool->free & jaccl_ranks_below(pool->warm)) == 0) {
-        refresh(link);
+static bool has_slot(struct shm_link *link, const struct pool *pool, unsigned spare) {
+    if (pool->warm == 0 || pool->count <= spare) {
+        reclaim(link);
     }
-    return pool->free == 0 ? NO_SLOT : pool->first + (unsigned)__builtin_ctzll(pool->free);
+    if (pool->warm == 0 || pool->count <= spare) {
+        ask_and_reclaim(link);
+    }
+    return pool->count > spare;
 }
 
 static void *shm_reserve(struct jaccl_link *base, uint32_t length, bool urgent) {
@@ -112,18 +169,19 @@ static void *shm_reserve(struct jaccl_link *base, uint32_t length, bool urgent) 
         link->reserved_slot = JACCL_SHM_INLINE;
         return link->inline_room;
     }
-    unsigned slot = find_slot(link, length <= JACCL_SHM_SMALL_BYTES ? &link->small : &link->large);
-    if (slot == NO_SLOT && urgent) {
-        slot = find_slot(link, &link->urgent);
+    bool small = length <= JACCL_SHM_SMALL_BYTES;
+    struct pool *pool = small ? &link->small : &link->large;
+    unsigned spare = small ? JACCL_SHM_SPARE_SMALL_SLOTS : JACCL_SHM_SPARE_LARGE_SLOTS;
+    if (!has_slot(link, pool, urgent ? 0 : spare)) {
+        return NULL;
     }
-    link->reserved_slot = slot;
-    return slot == NO_SLOT ? NULL : slot_memory(link->out, slot);
+    link->reserved_slot = *warmest(pool);
+    return slot_memory(link, link->reserved_slot);
 }
 
 static void publish(struct shm_link *link, const struct jaccl_header *header, unsigned slot) {
     unsigned index = link->sent++ % JACCL_SHM_CELLS;
     link->slot_of_cell[index] = (uint8_t)slot;
-    toggle_slot(link, slot);
 
     struct jaccl_shm_cell *cell = &link->out->cells[index];
     cell->header = *header;
@@ -138,8 +196,13 @@ static void shm_commit(struct jaccl_link *base, const struct jaccl_header *heade
                        const void *payload) {
     struct shm_link *link = (struct shm_link *)base;
     unsigned slot = link->reserved_slot;
-    assert(slot != NO_SLOT);
-    void *room = slot == JACCL_SHM_INLINE ? link->inline_room : slot_memory(link->out, slot);
+    struct pool *pool = pool_of(link, slot);
+    void *room = link->inline_room;
+    if (pool != NULL) {
+        assert(pool->count > 0 && *warmest(pool) == slot); // or the reservation has lapsed
+        take_warmest(pool);
+        room = slot_memory(link, slot);
+    }
     if (payload != room && header->length > 0) {
         memcpy(room, payload, header->length);
     }
@@ -150,14 +213,14 @@ static void shm_commit(struct jaccl_link *base, const struct jaccl_header *heade
 
 static const void *find_payload(struct shm_link *link, const struct jaccl_shm_cell *cell,
                                 uint32_t length) {
-    unsigned slot = cell->slot;
+    unsigned slot = link->peeked_slot = cell->slot;
     if (slot == JACCL_SHM_INLINE && length <= JACCL_SHM_INLINE_BYTES) {
         return cell->payload;
     }
     uint32_t limit =
         slot < JACCL_SHM_FIRST_LARGE_SLOT ? JACCL_SHM_SMALL_BYTES : JACCL_MAX_PAYLOAD_BYTES;
-    if (slot < JACCL_SHM_SLOTS && length <= limit) {
-        return slot_memory(link->in, slot);
+    if (slot < JACCL_SHM_INLINE && length <= limit) {
+        return slot_memory(link, slot);
     }
     if (slot == JACCL_SHM_CLOSED) {
         jaccl_failure_set(&link->base.failure, JACCL_PEER_LOST, jaccl_rank_bit(link->base.peer),
@@ -181,7 +244,7 @@ static const void *shm_peek(struct jaccl_link *base, struct jaccl_header *header
         }
         return NULL;
     }
-    reclaim(link, cell->released);
+    hear(link, cell->released);
     if (base->failure.status != JACCL_OK) {
         return NULL;
     }
@@ -192,7 +255,11 @@ static const void *shm_peek(struct jaccl_link *base, struct jaccl_header *header
 
 static void shm_release(struct jaccl_link *base) {
     struct shm_link *link = (struct shm_link *)base;
-    // Pairs with the load in refresh.
+    struct pool *pool = pool_of(link, link->peeked_slot);
+    if (pool != NULL) {
+        link->in->repaid[link->released % JACCL_SHM_CELLS] = trade(pool, link->peeked_slot);
+    }
+    // Pairs with the load in ask_and_reclaim.
     atomic_store_explicit(&link->in->released, ++link->released, memory_order_release);
 }
 
@@ -209,7 +276,7 @@ static void shm_close(struct jaccl_link *base) {
     if (link->owner == getpid()) { // a forked child must not speak for its parent
         publish(link, &(struct jaccl_header){0}, JACCL_SHM_CLOSED);
     }
-    jaccl_unmap(link->mapping, jaccl_shm_pair_bytes());
+    jaccl_unmap(link->pair, jaccl_shm_pair_bytes());
     jaccl_free(link);
 }
 
@@ -224,36 +291,38 @@ static const struct jaccl_link_operations operations = {
 
 size_t jaccl_shm_pair_bytes(void) {
     size_t page = jaccl_page_bytes();
-    return (2 * sizeof(struct jaccl_shm_queue) + page - 1) / page * page;
+    return (sizeof(struct jaccl_shm_pair) + page - 1) / page * page;
 }
 
-static struct pool make_pool(unsigned first, unsigned count, unsigned warm) {
-    return (struct pool){.free = jaccl_ranks_below(count), .first = first, .warm = warm};
+static void fill_pool(struct pool *pool, unsigned first, unsigned count) {
+    for (unsigned slot = first; slot < first + count; slot++) {
+        add_cold(pool, slot);
+    }
 }
 
 struct jaccl_link *jaccl_shm_open(int descriptor, size_t offset, unsigned rank, unsigned peer,
                                   const char *name) {
-    struct jaccl_shm_queue *queues = jaccl_map(jaccl_shm_pair_bytes(), descriptor, offset);
-    if (queues == NULL) {
+    struct jaccl_shm_pair *pair = jaccl_map(jaccl_shm_pair_bytes(), descriptor, offset);
+    if (pair == NULL) {
         return NULL;
     }
     struct shm_link *link = jaccl_allocate(sizeof *link);
     if (link == NULL) {
-        jaccl_unmap(queues, jaccl_shm_pair_bytes());
+        jaccl_unmap(pair, jaccl_shm_pair_bytes());
         errno = ENOMEM;
         return NULL;
     }
+    unsigned side = rank > peer;
     *link = (struct shm_link){
         .base = {.operations = &operations, .peer = peer, .descriptor = -1},
-        .out = &queues[rank > peer],
-        .in = &queues[rank < peer],
-        .small = make_pool(0, JACCL_SHM_SMALL_SLOTS, WARM_SMALL_SLOTS),
-        .urgent = make_pool(JACCL_SHM_SMALL_SLOTS, JACCL_URGENT_FRAMES, JACCL_URGENT_FRAMES),
-        .large = make_pool(JACCL_SHM_FIRST_LARGE_SLOT, JACCL_SHM_LARGE_SLOTS, WARM_LARGE_SLOTS),
-        .reserved_slot = NO_SLOT,
-        .mapping = queues,
+        .pair = pair,
+        .out = &pair->queues[side],
+        .in = &pair->queues[1 - side],
         .owner = getpid(),
     };
+    fill_pool(&link->small, side * JACCL_SHM_SMALL_SLOTS, JACCL_SHM_SMALL_SLOTS);
+    fill_pool(&link->large, JACCL_SHM_FIRST_LARGE_SLOT + side * JACCL_SHM_LARGE_SLOTS,
+              JACCL_SHM_LARGE_SLOTS);
     jaccl_text_append(link->base.name, sizeof link->base.name, "%s", name);
     return &link->base;
 }

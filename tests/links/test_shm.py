@@ -1,16 +1,18 @@
 import mmap
 import os
+import random
 import struct
 import sys
 
 import pytest
 from support import c_programs, needs
-from support.link_pairs import closing_all
+from support.link_pairs import End, closing_all, make_header
 
 from jaccl import LinkError, _native, _shared_memory
 
 LONGEST = _native.MAX_PAYLOAD_BYTES
-FIRST_CELL = 128
+FIRST_REPAID = 8
+FIRST_CELL = 256
 FIELDS = {"length": 24, "released": 32, "sequence": 40, "slot": 44}
 
 
@@ -30,12 +32,32 @@ def ends(descriptor):
 
 @pytest.mark.parametrize(("length", "frames"), [(16, 125), (4096, 64), (LONGEST, 16)])
 def test_the_whole_window_is_there_whatever_went_before(ends, length, frames):
-    sender, receiver = ends
-    for taken in (1, 3, frames):
-        assert [sender.try_send(bytes(length)) for _ in range(taken)] == [True] * taken
-        for _ in range(taken):
-            assert receiver.try_receive() is not None
-    assert sum(sender.try_send(bytes(length)) for _ in range(1000)) == frames
+    chance = random.Random(0)
+    for _ in range(500):
+        end = chance.choice(ends)
+        if chance.random() < 0.5:
+            end.try_send(bytes(length))
+        else:
+            end.try_receive()
+    for end in ends:
+        while end.try_receive() is not None:
+            pass
+    for end in ends:
+        assert sum(end.try_send(bytes(length)) for _ in range(1000)) == frames
+
+
+@pytest.mark.parametrize("length", [4096, LONGEST])
+def test_an_exchange_writes_into_the_slot_that_it_has_just_read(ends, length):
+    ends = [End(link) for link in ends]
+    read = {}
+    for _ in range(300):
+        for end in ends:
+            room = end.reserve(length)
+            assert room == read.get(end, room)
+            end.commit(make_header(length), room)
+        for end in ends:
+            _, read[end] = end.peek()
+            end.release()
 
 
 def test_a_steady_stream_touches_few_pages(ends, descriptor):
@@ -68,6 +90,16 @@ def test_a_damaged_cell_fails_the_link(ends, descriptor, length, field, value, c
     with pytest.raises(LinkError, match=f"the memory is damaged: .*{cause}") as caught:
         receiver.try_receive()
     assert caught.value.ranks == [0]
+
+
+def test_a_repaid_slot_of_the_wrong_size_is_never_written(ends, descriptor):
+    sender, receiver = ends
+    assert sender.try_send(bytes(LONGEST))
+    assert receiver.try_receive()
+    with mmap.mmap(descriptor, mmap.PAGESIZE) as memory:
+        memory[FIRST_REPAID] = 0
+    with pytest.raises(LinkError, match="another size"):
+        all(sender.try_send(bytes(LONGEST)) for _ in range(17))
 
 
 def test_a_count_of_released_frames_is_not_believed_beyond_those_sent(ends, descriptor):
