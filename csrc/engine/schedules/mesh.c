@@ -1,0 +1,145 @@
+// Schedules for ranks that are all cabled to each other. Every reduction happens in one step, so
+// values are combined in rank order and rounded once.
+//
+// Rounds are skewed: a rank takes in what its peers sent LAG rounds ago, so the cables stay full
+// while it computes.
+#include "engine/schedules/flow.h"
+
+#include <assert.h>
+
+enum {
+    LAG = 2,
+};
+
+static_assert(2 * (LAG + 1) <= JACCL_MAX_FRAMES_AHEAD, "a round sends each peer two frames");
+
+// Finds the tile that a phase works on in this round, if any.
+static bool find_tile(const struct jaccl_plan *plan, size_t round, unsigned phase, size_t *tile) {
+    size_t delay = phase * jaccl_smaller(LAG, plan->tiles - 1);
+    *tile = round - delay;
+    return round >= delay && *tile < plan->tiles;
+}
+
+// Each rank starts with its successor, so that they do not all turn to rank 0 first.
+static unsigned nth_rank(const struct jaccl_layout *layout, unsigned nth) {
+    unsigned rank = layout->rank + 1 + nth;
+    return rank < layout->size ? rank : rank - layout->size;
+}
+
+// One crossing: everyone sends everything, and everyone reduces.
+static bool one_shot_step(const struct jaccl_plan *plan, const struct jaccl_cursor *cursor,
+                          struct jaccl_step *step) {
+    size_t tile = 0;
+    if (!find_tile(plan, cursor->round, cursor->slot, &tile)) {
+        return false;
+    }
+    uint64_t self = jaccl_rank_bit(plan->layout->rank);
+    *step = jaccl_flow(plan, 0, jaccl_span_piece(plan->slice, plan->tile_bytes, tile));
+    if (cursor->slot == 0) {
+        step->sources = self;
+        step->targets &= ~self;
+    } else {
+        step->targets = self;
+        step->completes = true;
+    }
+    return step->targets != 0;
+}
+
+static bool all_to_all_step(const struct jaccl_plan *plan, const struct jaccl_cursor *cursor,
+                            struct jaccl_step *step) {
+    const struct jaccl_layout *layout = plan->layout;
+    bool receives = cursor->slot >= layout->size;
+    size_t tile = 0;
+    if (!find_tile(plan, cursor->round, receives, &tile)) {
+        return false;
+    }
+    unsigned peer = nth_rank(layout, cursor->slot - (receives ? layout->size : 0));
+    *step = jaccl_flow(plan, peer, jaccl_span_piece(plan->slice, plan->tile_bytes, tile));
+    if (receives) {
+        step->targets = jaccl_rank_bit(layout->rank);
+    } else {
+        step->sources = jaccl_rank_bit(layout->rank);
+    }
+    return true;
+}
+
+// The part of the slice that passes through `hub`. A large broadcast or reduction goes through
+// all ranks but the root, which puts the cables between them to work too.
+static bool find_share(const struct jaccl_plan *plan, unsigned hub, struct jaccl_span *share) {
+    enum jaccl_operation operation = plan->request.operation;
+    unsigned size = plan->layout->size;
+    unsigned root = plan->request.root;
+    *share = plan->slice;
+    if (jaccl_flow_per_rank(operation)) {
+        return true;
+    }
+    if (operation != JACCL_BROADCAST && operation != JACCL_REDUCE) {
+        *share = jaccl_span_share(plan->slice, size, hub);
+        return true;
+    }
+    if (!plan->large || size <= 2) {
+        return hub == root;
+    }
+    *share = jaccl_span_share(plan->slice, size - 1, hub - (hub > root));
+    return hub != root;
+}
+
+enum phase {
+    SCATTER,
+    COMBINE,
+    GATHER,
+};
+
+// Two crossings at most: contributors send to the flow's hub, which combines and sends on.
+static bool two_shot_step(const struct jaccl_plan *plan, const struct jaccl_cursor *cursor,
+                          struct jaccl_step *step) {
+    const struct jaccl_layout *layout = plan->layout;
+    unsigned nth = cursor->slot < layout->size ? cursor->slot : cursor->slot - layout->size;
+    unsigned hub = nth_rank(layout, nth);
+    enum phase phase = cursor->slot < layout->size ? SCATTER : GATHER;
+    if (hub == layout->rank) {
+        phase = COMBINE;
+    }
+    size_t tile = 0;
+    struct jaccl_span share;
+    if (!find_tile(plan, cursor->round, phase, &tile) || !find_share(plan, hub, &share)) {
+        return false;
+    }
+    *step = jaccl_flow(plan, hub, jaccl_span_piece(share, plan->tile_bytes, tile));
+
+    uint64_t self = jaccl_rank_bit(layout->rank);
+    bool one_contributor = (step->sources & (step->sources - 1)) == 0;
+    uint64_t has_result = one_contributor ? step->sources & ~jaccl_rank_bit(hub) : 0;
+    if (phase == SCATTER) {
+        step->sources &= self;
+        step->targets = jaccl_rank_bit(hub) | (step->targets & has_result);
+    } else if (phase == COMBINE) {
+        step->targets &= ~has_result;
+        step->completes = true;
+    } else {
+        step->sources = jaccl_rank_bit(hub);
+        step->targets &= self & ~has_result;
+    }
+    return step->sources != 0 && step->targets != 0;
+}
+
+void jaccl_mesh_plan(struct jaccl_plan *plan) {
+    enum jaccl_operation operation = plan->request.operation;
+    unsigned size = plan->layout->size;
+    struct jaccl_span longest = plan->slice;
+    unsigned last_phase = 1;
+    plan->cursors = 1;
+    plan->slots = 2 * size - 1;
+    if (operation == JACCL_ALL_TO_ALL) {
+        plan->schedule = all_to_all_step;
+    } else if (operation <= JACCL_ALL_REDUCE && !plan->large) {
+        plan->schedule = one_shot_step;
+        plan->slots = 2;
+    } else {
+        plan->schedule = two_shot_step;
+        last_phase = GATHER;
+        (void)find_share(plan, 0, &longest);
+    }
+    plan->tiles = jaccl_span_tiles(longest, plan->tile_bytes);
+    plan->rounds = plan->tiles + last_phase * jaccl_smaller(LAG, plan->tiles - 1);
+}

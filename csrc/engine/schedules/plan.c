@@ -1,0 +1,124 @@
+#include "engine/schedules/plan.h"
+
+#include "engine/schedules/flow.h"
+
+// Crossovers for a cable of 9 GB/s and 4 us. A ring's choice decides how its sums are rounded,
+// so it is the same on every transport.
+enum {
+    RING_LARGE_BYTES = 32 * 1024,
+    RING_ROOTED_LARGE_BYTES_PER_RANK = 160 * 1024,
+    MESH_ROOTED_LARGE_BYTES = 256 * 1024,
+};
+
+static void find_tree_routes(struct jaccl_layout *layout, const uint8_t *parents) {
+    for (unsigned rank = 0; rank < layout->size; rank++) {
+        if (parents[rank] == rank) {
+            layout->centre = rank;
+        }
+        unsigned ancestor = rank;
+        for (unsigned hops = 0; hops < layout->size && parents[ancestor] != layout->rank; hops++) {
+            ancestor = parents[ancestor];
+        }
+        bool below = parents[ancestor] == layout->rank;
+        layout->toward[rank] = below ? (uint8_t)ancestor : parents[layout->rank];
+    }
+    layout->toward[layout->rank] = (uint8_t)layout->rank;
+}
+
+void jaccl_layout_init(struct jaccl_layout *layout, enum jaccl_topology topology, unsigned size,
+                       unsigned rank, unsigned wires, const uint8_t *order,
+                       const uint8_t *parents) {
+    *layout = (struct jaccl_layout){
+        // A ring of two would send both of its directions over one link.
+        .topology = size <= 2 ? JACCL_MESH : topology,
+        .size = size,
+        .rank = rank,
+        .wires = wires,
+    };
+    for (unsigned position = 0; position < size; position++) {
+        layout->order[position] = order[position];
+        layout->position[order[position]] = (uint8_t)position;
+    }
+    if (layout->topology == JACCL_TREE) {
+        find_tree_routes(layout, parents);
+    }
+}
+
+static size_t large_from_bytes(const struct jaccl_layout *layout, const struct jaccl_tuning *tuning,
+                               enum jaccl_operation operation) {
+    size_t size = layout->size;
+    bool rooted = operation == JACCL_BROADCAST || operation == JACCL_REDUCE;
+    if (layout->topology == JACCL_RING) {
+        return rooted ? size * RING_ROOTED_LARGE_BYTES_PER_RANK : RING_LARGE_BYTES;
+    }
+    if (rooted) {
+        return MESH_ROOTED_LARGE_BYTES;
+    }
+    // A second crossing saves each link all but 2 / size of the bytes.
+    return size <= 2 ? tuning->pair_bytes : tuning->crossing_bytes * size / (size - 2);
+}
+
+static bool message_step(const struct jaccl_plan *plan, const struct jaccl_cursor *cursor,
+                         struct jaccl_step *step) {
+    struct jaccl_span tile = jaccl_span_piece(plan->slice, plan->tile_bytes, cursor->round);
+    bool sends = plan->request.operation == JACCL_SEND;
+    uint64_t self = jaccl_rank_bit(plan->layout->rank);
+    uint64_t peer = jaccl_rank_bit(plan->request.root);
+    *step = (struct jaccl_step){
+        .sources = sends ? self : peer,
+        .targets = sends ? peer : self,
+        .in_offset = tile.offset,
+        .out_offset = tile.offset,
+        .bytes = tile.bytes,
+    };
+    return true;
+}
+
+unsigned jaccl_plan_wires(const struct jaccl_layout *layout, const struct jaccl_tuning *tuning,
+                          const struct jaccl_request *request) {
+    if (layout->wires == 1 || request->block_bytes < 2 * tuning->wire_bytes) {
+        return 1;
+    }
+    return (unsigned)jaccl_smaller(layout->wires, request->block_bytes / tuning->wire_bytes);
+}
+
+void jaccl_plan_init(struct jaccl_plan *plan, const struct jaccl_layout *layout,
+                     const struct jaccl_tuning *tuning, const struct jaccl_request *request,
+                     unsigned wire) {
+    struct jaccl_span block = {0, request->block_bytes};
+    plan->layout = layout;
+    plan->request = *request;
+    plan->slice = jaccl_span_share(block, jaccl_plan_wires(layout, tuning, request), wire);
+    plan->tile_bytes = tuning->tile_bytes;
+    plan->large = tuning->choice == JACCL_BY_SIZE
+                      ? plan->slice.bytes >= large_from_bytes(layout, tuning, request->operation)
+                      : tuning->choice == JACCL_ALWAYS_LARGE;
+    if (request->operation >= JACCL_SEND) {
+        plan->schedule = message_step;
+        plan->tiles = jaccl_span_tiles(plan->slice, plan->tile_bytes);
+        plan->rounds = plan->tiles;
+        plan->slots = 1;
+        plan->cursors = 1;
+    } else if (layout->topology == JACCL_MESH) {
+        jaccl_mesh_plan(plan);
+    } else if (layout->topology == JACCL_RING) {
+        jaccl_ring_plan(plan);
+    } else {
+        jaccl_tree_plan(plan);
+    }
+}
+
+bool jaccl_plan_next(const struct jaccl_plan *plan, struct jaccl_cursor *cursor,
+                     struct jaccl_step *step) {
+    while (cursor->round < plan->rounds) {
+        bool found = plan->schedule(plan, cursor, step);
+        if (++cursor->slot == plan->slots) {
+            cursor->slot = 0;
+            cursor->round++;
+        }
+        if (found) {
+            return true;
+        }
+    }
+    return false;
+}

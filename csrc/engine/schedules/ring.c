@@ -1,0 +1,114 @@
+// Schedules that pass data round a ring. A large call sends half of it each way. Every hop works
+// on a batch of tiles, so that some cross the cable while others are computed.
+//
+// Rooted calls, and small all-reduces, treat the ring as a line and use the tree's schedules.
+#include "engine/schedules/flow.h"
+
+#include <assert.h>
+
+enum {
+    BATCH = 4,
+};
+
+static_assert(BATCH + 1 <= JACCL_MAX_FRAMES_AHEAD, "a batch, and the first frame of the next");
+
+// The rank so many places ahead, going one way round or the other.
+static unsigned rank_ahead(const struct jaccl_layout *layout, bool backwards, unsigned places) {
+    unsigned forwards = places % layout->size;
+    unsigned offset = backwards ? layout->size - forwards : forwards;
+    return layout->order[(layout->position[layout->rank] + offset) % layout->size];
+}
+
+static size_t batch_tiles(const struct jaccl_plan *plan) {
+    return jaccl_smaller(BATCH, plan->tiles);
+}
+
+// A flow starts just after its owner, and has every contribution on reaching it, at stop
+// size - 1. From there it goes round again. An operation may need only half of that journey.
+static unsigned first_stop(const struct jaccl_plan *plan) {
+    return plan->request.operation == JACCL_ALL_GATHER ? plan->layout->size - 1 : 0;
+}
+
+static unsigned hops(const struct jaccl_plan *plan) {
+    return (plan->layout->size - 1) * (jaccl_flow_per_rank(plan->request.operation) ? 1 : 2);
+}
+
+static struct jaccl_span share_of(const struct jaccl_plan *plan, unsigned direction,
+                                  unsigned owner) {
+    struct jaccl_span half = jaccl_span_share(plan->slice, plan->cursors, direction);
+    if (jaccl_flow_per_rank(plan->request.operation)) {
+        return half;
+    }
+    return jaccl_span_share(half, plan->layout->size, owner);
+}
+
+static bool circle_step(const struct jaccl_plan *plan, const struct jaccl_cursor *cursor,
+                        struct jaccl_step *step) {
+    const struct jaccl_layout *layout = plan->layout;
+    size_t batch = cursor->round / hops(plan);
+    unsigned hop = (unsigned)(cursor->round % hops(plan));
+    if (cursor->slot % 2 == 1) {
+        // A batch's last stop only receives, so it shares a round with the next one's first.
+        if (hop != 0 || batch == 0) {
+            return false;
+        }
+        batch--;
+        hop = hops(plan);
+    }
+    size_t tile = batch * BATCH + cursor->slot / 2;
+    if (tile >= plan->tiles) {
+        return false;
+    }
+    bool backwards = cursor->index == 1;
+    unsigned stop = first_stop(plan) + hop;
+    unsigned owner = rank_ahead(layout, !backwards, stop + 1);
+    struct jaccl_span share = share_of(plan, cursor->index, owner);
+    *step = jaccl_flow(plan, owner, jaccl_span_piece(share, plan->tile_bytes, tile));
+
+    uint64_t self = jaccl_rank_bit(layout->rank);
+    uint64_t previous = jaccl_rank_bit(rank_ahead(layout, !backwards, 1));
+    uint64_t next = jaccl_rank_bit(rank_ahead(layout, backwards, 1));
+    step->sources = (hop > 0 ? previous : 0) | (stop < layout->size ? self : 0);
+    step->targets = (hop < hops(plan) ? next : 0) | (stop >= layout->size - 1 ? self : 0);
+    step->completes = stop == layout->size - 1;
+    return true;
+}
+
+// Blocks go the shorter way, the nearest first. Both directions share a cursor, so that a block
+// has left before the one that replaces it arrives.
+static bool all_to_all_step(const struct jaccl_plan *plan, const struct jaccl_cursor *cursor,
+                            struct jaccl_step *step) {
+    const struct jaccl_layout *layout = plan->layout;
+    size_t distances = layout->size / 2 + 1;
+    unsigned hop = (unsigned)(cursor->round % distances);
+    unsigned distance = (unsigned)(cursor->round / distances % distances);
+    size_t tile = cursor->round / (distances * distances) * BATCH + cursor->slot / 2;
+    bool backwards = cursor->slot % 2 == 1;
+    bool either_way = distance == 0 || 2 * distance == layout->size;
+    if (hop > distance || tile >= plan->tiles || (backwards && either_way)) {
+        return false;
+    }
+    unsigned peer = rank_ahead(layout, hop == 0 ? backwards : !backwards, distance);
+    *step = jaccl_flow(plan, peer, jaccl_span_piece(plan->slice, plan->tile_bytes, tile));
+    step->sources = jaccl_rank_bit(rank_ahead(layout, !backwards, hop > 0));
+    step->targets = jaccl_rank_bit(rank_ahead(layout, backwards, hop < distance));
+    return true;
+}
+
+void jaccl_ring_plan(struct jaccl_plan *plan) {
+    enum jaccl_operation operation = plan->request.operation;
+    bool exchanges = operation == JACCL_ALL_TO_ALL;
+    bool circles = operation == JACCL_ALL_GATHER || operation == JACCL_REDUCE_SCATTER ||
+                   (operation <= JACCL_ALL_REDUCE && plan->large);
+    if (!circles && !exchanges) {
+        jaccl_tree_plan(plan);
+        return;
+    }
+    plan->schedule = circles ? circle_step : all_to_all_step;
+    plan->cursors = circles && plan->large ? 2 : 1;
+    plan->tiles = jaccl_span_tiles(share_of(plan, 0, 0), plan->tile_bytes);
+    plan->slots = 2 * (unsigned)batch_tiles(plan);
+    size_t batches = (plan->tiles + BATCH - 1) / BATCH;
+    size_t distances = plan->layout->size / 2 + 1;
+    plan->rounds = circles ? batches * hops(plan) + 1 : batches * distances * distances;
+}
