@@ -43,6 +43,7 @@ void jaccl_group_form(struct jaccl_group *group, uint64_t name, const struct jac
                       const uint8_t *members, const uint32_t *numbers_at) {
     jaccl_world_lock(group->world);
     group->name = name;
+    group->linked = group->world->wires[0].peers;
     group->layout = *layout;
     memcpy(group->members, members, layout->size * sizeof *members);
     memcpy(group->numbers_at, numbers_at, layout->size * sizeof *numbers_at);

@@ -29,6 +29,7 @@ struct jaccl_group {
     atomic_bool closed;
     bool listed;
     uint64_t calls;
+    uint64_t linked; // the world ranks that this rank has links to
     struct jaccl_layout layout;            // of size 0 until the group is formed
     uint8_t members[JACCL_MAX_RANKS];      // world ranks
     uint32_t numbers_at[JACCL_MAX_RANKS];  // each member's number for this group

@@ -110,10 +110,8 @@ static PyObject *link_close(PyObject *self, PyObject *Py_UNUSED(ignored)) {
 }
 
 static void link_dealloc(PyObject *self) {
-    PyTypeObject *type = Py_TYPE(self);
     close_link(self);
-    PyObject_Free(self);
-    Py_DECREF(type);
+    jaccl_py_free(self);
 }
 
 static PyMethodDef link_methods[] = {

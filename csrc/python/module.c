@@ -1,21 +1,48 @@
 #include "python/module.h"
 
 #include "base/memory.h"
+#include "python/array.h"
+#include "python/group.h"
 #include "python/link.h"
+#include "python/work.h"
 
-PyObject *jaccl_py_raise(const struct jaccl_failure *failure) {
+PyObject *jaccl_py_raise_status(enum jaccl_status status, uint64_t ranks, const char *message) {
     PyObject *errors = PyImport_ImportModule("jaccl._errors");
     if (errors == NULL) {
         return NULL;
     }
-    PyObject *error = PyObject_CallMethod(errors, "from_failure", "iKy", (int)failure->status,
-                                          (unsigned long long)failure->ranks, failure->message);
+    PyObject *error = PyObject_CallMethod(errors, "from_failure", "iKy", (int)status,
+                                          (unsigned long long)ranks, message);
     Py_DECREF(errors);
     if (error != NULL) {
         PyErr_SetObject((PyObject *)Py_TYPE(error), error);
         Py_DECREF(error);
     }
     return NULL;
+}
+
+PyObject *jaccl_py_raise(const struct jaccl_failure *failure) {
+    return jaccl_py_raise_status(failure->status, failure->ranks, failure->message);
+}
+
+PyObject *jaccl_py_raise_wrong_type(const char *format, PyObject *object) {
+    PyObject *name = PyType_GetName(Py_TYPE(object));
+    if (name != NULL) {
+        PyErr_Format(PyExc_TypeError, format, name);
+        Py_DECREF(name);
+    }
+    return NULL;
+}
+
+void jaccl_py_free(PyObject *self) {
+    PyTypeObject *type = Py_TYPE(self);
+    freefunc free_object = (freefunc)PyType_GetSlot(type, Py_tp_free);
+    free_object(self);
+    Py_DECREF(type);
+}
+
+static PyObject *kernel_instructions(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
+    return PyUnicode_FromString(jaccl_kernel_instructions());
 }
 
 static PyObject *memory_held(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)) {
@@ -31,6 +58,8 @@ static PyObject *fail_allocation(PyObject *Py_UNUSED(module), PyObject *argument
 }
 
 static PyMethodDef functions[] = {
+    {"kernel_instructions", kernel_instructions, METH_NOARGS,
+     "kernel_instructions()\n--\n\nName the instruction set that the kernels use here."},
     {"memory_held", memory_held, METH_NOARGS,
      "memory_held()\n--\n\nCount the allocations and mappings that the C code holds."},
     {"fail_allocation", fail_allocation, METH_O,
@@ -48,7 +77,14 @@ static int add_type(PyObject *module, enum jaccl_py_object index, PyType_Spec *s
 }
 
 static int execute(PyObject *module) {
-    if (add_type(module, JACCL_PY_LINK_TYPE, &jaccl_py_link_spec) < 0 ||
+    struct jaccl_py_state *state = PyModule_GetState(module);
+    if (jaccl_py_array_init(state) < 0 || jaccl_py_operations_init(state) < 0 ||
+        add_type(module, JACCL_PY_LINK_TYPE, &jaccl_py_link_spec) < 0 ||
+        add_type(module, JACCL_PY_WORLD_TYPE, &jaccl_py_world_spec) < 0 ||
+        add_type(module, JACCL_PY_GROUP_TYPE, &jaccl_py_group_spec) < 0 ||
+        add_type(module, JACCL_PY_WORK_TYPE, &jaccl_py_work_spec) < 0 ||
+        PyModule_AddIntConstant(module, "PICKLE_CODE", JACCL_PICKLE) < 0 ||
+        PyModule_AddIntConstant(module, "BFLOAT16_CODE", JACCL_BFLOAT16) < 0 ||
         PyModule_AddIntConstant(module, "MAX_PAYLOAD_BYTES", JACCL_MAX_PAYLOAD_BYTES) < 0 ||
         jaccl_py_rdma_add(module) < 0 || jaccl_py_host_links_add(module) < 0) {
         return -1;

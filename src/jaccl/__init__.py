@@ -1,6 +1,14 @@
-"""Collectives between Macs over Thunderbolt 5 RDMA."""
+"""Collectives between Macs over Thunderbolt 5 RDMA.
+
+    world = jaccl.init()             # reads the launcher's environment
+    world.all_sum(grads, out=grads)  # see help(jaccl.Group)
+
+`jaccl.testing` runs several ranks on an emulated fabric, and `jaccl.torch` is a backend for
+`torch.distributed`.
+"""
 
 from jaccl._config import Config, Options
+from jaccl._default import init, init_with
 from jaccl._device_file import parse_devices
 from jaccl._devices import PortState, RdmaDevice, devices, is_available
 from jaccl._errors import (
@@ -14,7 +22,13 @@ from jaccl._errors import (
     PeerTimeoutError,
     UnavailableError,
 )
+from jaccl._functions import (all_gather,all_gather_object,all_max,all_min,all_reduce,all_sum,all_to_all,barrier,broadcast,broadcast_object,gather,recv,recv_like,recv_object,reduce,reduce_scatter,scatter,send,send_object,sendrecv,sum_scatter)
+from jaccl._group import Group
+from jaccl._native import Work
 from jaccl._topology import Topology
+from jaccl._version import VERSION
+
+__version__ = VERSION
 
 __all__ = [
     "AbortedError",
@@ -34,4 +48,29 @@ __all__ = [
     "devices",
     "is_available",
     "parse_devices",
+    "all_sum",
+    "all_max",
+    "all_min",
+    "all_reduce",
+    "all_gather",
+    "sum_scatter",
+    "reduce_scatter",
+    "broadcast",
+    "reduce",
+    "gather",
+    "scatter",
+    "all_to_all",
+    "send",
+    "recv",
+    "recv_like",
+    "sendrecv",
+    "barrier",
+    "broadcast_object",
+    "all_gather_object",
+    "send_object",
+    "recv_object",
+    "init",
+    "init_with",
+    "Group",
+    "Work",
 ]

@@ -1,0 +1,215 @@
+#include "python/array.h"
+
+#define NPY_NO_DEPRECATED_API NPY_1_25_API_VERSION
+#define NPY_TARGET_VERSION NPY_1_25_API_VERSION
+#include <numpy/arrayobject.h>
+
+#include "engine/kernels/kernels.h"
+
+enum {
+    REMEMBERED_DTYPES = 256,
+};
+
+int jaccl_py_array_init(struct jaccl_py_state *state) {
+    if (PyArray_ImportNumPyAPI() < 0) {
+        return -1;
+    }
+    state->objects[JACCL_PY_DTYPE_CODES] = PyDict_New();
+    return state->objects[JACCL_PY_DTYPE_CODES] == NULL ? -1 : 0;
+}
+
+bool jaccl_py_array_check(PyObject *object) {
+    return PyArray_Check(object);
+}
+
+// Gives JACCL_DTYPE_COUNT for any other dtype.
+static enum jaccl_dtype built_in_code(const PyArray_Descr *dtype) {
+    switch (dtype->type_num) {
+    case NPY_BOOL:
+        return JACCL_BOOL;
+    case NPY_BYTE:
+        return JACCL_INT8;
+    case NPY_SHORT:
+        return JACCL_INT16;
+    case NPY_INT:
+        return JACCL_INT32;
+    case NPY_LONG:
+    case NPY_LONGLONG:
+        return JACCL_INT64;
+    case NPY_UBYTE:
+        return JACCL_UINT8;
+    case NPY_USHORT:
+        return JACCL_UINT16;
+    case NPY_UINT:
+        return JACCL_UINT32;
+    case NPY_ULONG:
+    case NPY_ULONGLONG:
+        return JACCL_UINT64;
+    case NPY_HALF:
+        return JACCL_FLOAT16;
+    case NPY_FLOAT:
+        return JACCL_FLOAT32;
+    case NPY_DOUBLE:
+        return JACCL_FLOAT64;
+    case NPY_CFLOAT:
+        return JACCL_COMPLEX64;
+    case NPY_CDOUBLE:
+        return JACCL_COMPLEX128;
+    default:
+        return JACCL_DTYPE_COUNT;
+    }
+}
+
+static_assert(sizeof(long) == sizeof(int64_t), "only 64-bit systems are supported");
+
+static PyObject *learn_code(PyObject *codes, PyObject *dtype) {
+    PyObject *dtypes = PyImport_ImportModule("jaccl._dtypes");
+    PyObject *code = dtypes == NULL ? NULL : PyObject_CallMethod(dtypes, "code_of", "(O)", dtype);
+    Py_XDECREF(dtypes);
+    if (PyDict_Size(codes) >= REMEMBERED_DTYPES) {
+        PyDict_Clear(codes);
+    }
+    if (code != NULL && PyDict_SetItem(codes, dtype, code) < 0) {
+        Py_CLEAR(code);
+    }
+    return code;
+}
+
+int jaccl_py_dtype_code(struct jaccl_py_state *state, PyObject *dtype, uint32_t *code) {
+    *code = built_in_code((PyArray_Descr *)dtype);
+    if (*code != JACCL_DTYPE_COUNT) {
+        return 0;
+    }
+    PyObject *codes = state->objects[JACCL_PY_DTYPE_CODES];
+    PyObject *number = Py_XNewRef(PyDict_GetItemWithError(codes, dtype));
+    if (number == NULL && !PyErr_Occurred()) {
+        number = learn_code(codes, dtype);
+    }
+    if (number == NULL) {
+        return -1;
+    }
+    *code = (uint32_t)PyLong_AsUnsignedLongMask(number);
+    Py_DECREF(number);
+    return 0;
+}
+
+int jaccl_py_array_describe(struct jaccl_py_state *state, PyObject *object,
+                            struct jaccl_py_array *array) {
+    PyArrayObject *numpy = (PyArrayObject *)object;
+    array->object = object;
+    array->dtype = (PyObject *)PyArray_DESCR(numpy);
+    array->data = PyArray_BYTES(numpy);
+    array->lengths = PyArray_DIMS(numpy);
+    array->dimensions = PyArray_NDIM(numpy);
+    array->plain = PyArray_IS_C_CONTIGUOUS(numpy) && PyArray_ISNOTSWAPPED(numpy);
+    array->bytes = (size_t)PyArray_ITEMSIZE(numpy);
+    for (int axis = 0; axis < array->dimensions; axis++) {
+        array->bytes *= (size_t)array->lengths[axis];
+    }
+    return jaccl_py_dtype_code(state, array->dtype, &array->code);
+}
+
+int jaccl_py_array_require_writable(const struct jaccl_py_array *array) {
+    PyArrayObject *numpy = (PyArrayObject *)array->object;
+    if (!PyArray_ISWRITEABLE(numpy)) {
+        PyErr_SetString(PyExc_ValueError, "out is read-only");
+        return -1;
+    }
+    for (int axis = 0; !array->plain && array->bytes > 0 && axis < array->dimensions; axis++) {
+        if (array->lengths[axis] > 1 && PyArray_STRIDE(numpy, axis) == 0) {
+            PyErr_SetString(PyExc_ValueError,
+                            "out is a broadcast view, whose elements share memory");
+            return -1;
+        }
+    }
+    return 0;
+}
+
+PyObject *jaccl_py_array_new(PyObject *dtype, int dimensions, const Py_ssize_t *lengths,
+                             bool plain) {
+    PyArray_Descr *descriptor = (PyArray_Descr *)dtype;
+    if (plain && !PyArray_ISNBO(descriptor->byteorder)) {
+        descriptor = PyArray_DescrNewByteorder(descriptor, NPY_NATIVE);
+    } else {
+        Py_INCREF(dtype);
+    }
+    if (descriptor == NULL) {
+        return NULL;
+    }
+    return PyArray_NewFromDescr(&PyArray_Type, descriptor, dimensions, lengths, NULL, NULL, 0,
+                                NULL);
+}
+
+int jaccl_py_array_copy(PyObject *target, PyObject *source) {
+    return PyArray_CopyInto((PyArrayObject *)target, (PyArrayObject *)source);
+}
+
+PyObject *jaccl_py_array_from_scalar(PyObject *object) {
+    if (PyLong_Check(object) && !PyBool_Check(object)) {
+        int overflow = 0;
+        (void)PyLong_AsLongLongAndOverflow(object, &overflow);
+        if (overflow != 0) {
+            PyErr_SetString(PyExc_ValueError, "a Python integer must fit in int64");
+            return NULL;
+        }
+        return PyArray_FromAny(object, PyArray_DescrFromType(NPY_INT64), 0, 0, 0, NULL);
+    }
+    if (PyBool_Check(object) || PyFloat_Check(object) || PyComplex_Check(object) ||
+        PyArray_IsScalar(object, Generic)) {
+        return PyArray_FromAny(object, NULL, 0, 0, 0, NULL);
+    }
+    return NULL;
+}
+
+PyObject *jaccl_py_array_from_buffer(PyObject *object) {
+    // Through a memoryview, since NumPy would take bytes for one string.
+    PyObject *view = PyMemoryView_FromObject(object);
+    PyObject *array = view == NULL ? NULL : PyArray_FromAny(view, NULL, 0, 0, 0, NULL);
+    Py_XDECREF(view);
+    return array;
+}
+
+PyObject *jaccl_py_dtype_from(PyObject *object) {
+    PyArray_Descr *dtype = NULL;
+    if (PyArray_DescrConverter2(object, &dtype) != NPY_SUCCEED) {
+        return NULL;
+    }
+    if (dtype == NULL) {
+        PyErr_SetString(PyExc_TypeError, "dtype must not be None");
+    }
+    return (PyObject *)dtype;
+}
+
+int jaccl_py_shape_from(PyObject *object, struct jaccl_py_shape *shape) {
+    PyArray_Dims parsed = {NULL, 0};
+    if (object == Py_None) {
+        PyErr_SetString(PyExc_TypeError, "shape must not be None; use () for a scalar");
+        return -1;
+    }
+    if (PyArray_IntpConverter(object, &parsed) != NPY_SUCCEED) {
+        return -1;
+    }
+    bool valid = parsed.len <= JACCL_PY_MAX_DIMENSIONS;
+    shape->dimensions = parsed.len;
+    for (int axis = 0; valid && axis < parsed.len; axis++) {
+        shape->lengths[axis] = parsed.ptr[axis];
+        valid = parsed.ptr[axis] >= 0;
+    }
+    PyDimMem_FREE(parsed.ptr);
+    if (!valid) {
+        PyErr_Format(PyExc_ValueError, "%R is not the shape of an array", object);
+        return -1;
+    }
+    return 0;
+}
+
+PyObject *jaccl_py_shape_to_tuple(int dimensions, const Py_ssize_t *lengths) {
+    PyObject *tuple = PyTuple_New(dimensions);
+    for (int axis = 0; tuple != NULL && axis < dimensions; axis++) {
+        PyObject *length = PyLong_FromSsize_t(lengths[axis]);
+        if (length == NULL || PyTuple_SetItem(tuple, axis, length) < 0) {
+            Py_CLEAR(tuple);
+        }
+    }
+    return tuple;
+}
