@@ -30,6 +30,8 @@ class Default:
 _of_process = Default()
 # Set by `jaccl.testing` for each of its ranks, which may be threads of one process.
 of_test_rank: ContextVar[Callable[[], Group] | None] = ContextVar("jaccl_rank", default=None)
+# Answers for the threads that those ranks start, which must not get a group of one.
+of_other_threads: list[Callable[[], Group]] = []
 
 
 def init(
@@ -57,7 +59,7 @@ def init(
         "side_channel": side_channel,
         "all_gather_factory": all_gather_factory,
     }
-    if test_rank := of_test_rank.get():
+    if test_rank := of_test_rank.get() or next(reversed(of_other_threads), None):
         return test_rank()
 
     default = _of_process

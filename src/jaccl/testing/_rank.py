@@ -1,0 +1,73 @@
+"""One rank of a test run, in whichever thread or process it is given."""
+
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from jaccl import _connect, _default, _devices
+from jaccl._config import Config, Options
+from jaccl._fabric import LIBRARY, Fabric
+from jaccl._group import Group
+
+current: ContextVar["Rank"] = ContextVar("jaccl_test_rank")
+
+
+@dataclass
+class Outcome:
+    """What a rank's function returned or raised."""
+
+    value: Any = None
+    error: BaseException | None = None
+    raised_at: float = 0.0  # on the machine's monotonic clock
+
+
+@dataclass
+class Rank:
+    config: Config
+    options: Options
+    fabric: Fabric | None
+    listener: socket.socket | None  # rank 0's, for the first time that it connects
+    group: Group | None = None
+
+    def world(self) -> Group:
+        """What `jaccl.init()` gives on this rank: its group, connected anew once closed."""
+        if self.group is None or self.group.closed:
+            host = _connect.Host(self.listener, self.fabric)
+            self.listener = None
+            self.group = _connect.connect(self.config, self.options, host)
+        return self.group
+
+    def abort(self, reason: str) -> None:
+        if self.group is not None:
+            self.group.abort(reason)
+
+    def run(self, function: Callable[[Group], Any]) -> Outcome:
+        outcome = Outcome()
+        with self._on_its_host():
+            try:
+                world = self.world()
+                if self.fabric is not None:
+                    self.fabric.arm(self.config.rank)
+                outcome.value = function(world)
+            except BaseException as error:
+                outcome = Outcome(error=error, raised_at=time.monotonic())
+                self.abort(f"{type(error).__name__}: {error}")
+            if self.group is not None:
+                self.group.close()
+        return outcome
+
+    @contextmanager
+    def _on_its_host(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.callback(current.reset, current.set(self))
+            stack.callback(_default.of_test_rank.reset, _default.of_test_rank.set(self.world))
+            if self.fabric is not None:
+                self.fabric.enter(self.config.rank)
+                stack.callback(self.fabric.leave)
+                stack.callback(self.fabric.end_host, self.config.rank)
+                stack.callback(_devices.library.reset, _devices.library.set(LIBRARY))
+            yield

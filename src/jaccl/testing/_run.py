@@ -1,0 +1,123 @@
+"""Setting up a test run, and judging how it went."""
+
+import math
+import os
+import secrets
+import socket
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from jaccl import _shared_memory
+from jaccl._config import Config, Options
+from jaccl._fabric import Fabric
+from jaccl._fabric.faults import Fault
+from jaccl._group import Group
+from jaccl._topology import synthetic_devices
+from jaccl.testing import _processes, _threads
+from jaccl.testing._rank import Outcome, Rank, current
+
+# How long ranks have to end once one has failed: the timeout, within these bounds.
+_LEAST_GRACE_SECONDS = 5.0
+_MOST_GRACE_SECONDS = 30.0
+
+
+class ViolationError(AssertionError):
+    """A rank broke a rule of the emulated fabric, which a real device might punish."""
+
+    __module__ = "jaccl.testing"
+
+
+def run(
+    fn: Callable[[Group], Any],
+    size: int = 2,
+    *,
+    topology: str = "mesh",
+    cables: int = 1,
+    devices: Sequence[Sequence[str | Sequence[str] | None]] | None = None,
+    transport: str = "emulated",
+    profile: str | Sequence[str] = "26.3",
+    faults: Iterable[Fault] = (),
+    seed: int | None = None,
+    timeout: float = 30.0,
+    bandwidth: float | None = None,
+    latency: float | None = None,
+    processes: bool = False,
+    return_exceptions: bool = False,
+) -> list[Any]:
+    """Call `fn(group)` on every rank, and return the results in rank order.
+
+    Inside `fn`, `jaccl.init()` and `jaccl.devices()` answer for that rank. When a rank raises, the
+    others are released and its exception is raised here; with `return_exceptions`, each rank's
+    takes the place of its result. A broken rule of the fabric raises `ViolationError`.
+
+    `topology` is "mesh", "ring", "tree", "line" or "star", with `cables` between neighbours; or
+    give a matrix of `devices`, which also sets the size. `transport` may also be "shm" or "tcp".
+    `profile` is the macOS version ("26.2", "26.3" or "27") of all ranks, or of each. `seed`
+    shuffles the fabric's timing, and `bandwidth` (bytes a second) and `latency` (seconds) pace its
+    cables. Ranks are threads, or with `processes` forked processes, whose results are pickled.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be a function of the group, not {type(fn).__name__}")
+    if transport not in ("emulated", "shm", "tcp"):
+        raise ValueError(f"the transport must be emulated, shm or tcp, not {transport!r}")
+    faults = tuple(faults)
+    if transport != "emulated" and (faults or bandwidth is not None or latency is not None):
+        raise ValueError("faults, bandwidth and latency need the emulated transport")
+    if devices is None:
+        devices = synthetic_devices(size, topology, cables)
+    options = Options(timeout, key=secrets.token_bytes(32))
+
+    with ExitStack() as stack:
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=128))
+        address = f"127.0.0.1:{listener.getsockname()[1]}"
+        ring = topology == "ring"
+        first = Config(0, devices, coordinator=address, ring=ring, transport=transport)
+        fabric = None
+        if transport == "emulated":
+            descriptor = _shared_memory.create(0)
+            stack.callback(os.close, descriptor)
+            fabric = Fabric.create(
+                descriptor,
+                first.devices or (),
+                profile=profile,
+                faults=faults,
+                seed=seed,
+                bandwidth=bandwidth,
+                latency=latency,
+                armed=False,
+            )
+            stack.enter_context(fabric)
+        ranks = [
+            Rank(_for_rank(first, rank), options, fabric, None if rank else listener)
+            for rank in range(first.size)
+        ]
+        grace = min(max(options.timeout, _LEAST_GRACE_SECONDS), _MOST_GRACE_SECONDS)
+        outcomes = (_processes if processes else _threads).run(ranks, fn, grace)
+        violations = fabric.violations() if fabric else []
+    return _judge(outcomes, violations, return_exceptions)
+
+
+def unplug(a: int, b: int, cable: int | None = None) -> None:
+    """From inside a run, pull the cables between two ranks now, or only the one numbered."""
+    rank = current.get(None)
+    if rank is None or rank.fabric is None:
+        raise ValueError("unplug works only inside a run on the emulated transport")
+    rank.fabric.unplug(a, b, cable)
+
+
+def _for_rank(config: Config, rank: int) -> Config:
+    """The same job from another rank, without checking the devices and searching them again."""
+    other = object.__new__(Config)
+    vars(other).update(vars(config), rank=rank)
+    return other
+
+
+def _judge(outcomes: list[Outcome], violations: list[str], return_exceptions: bool) -> list[Any]:
+    first = min(outcomes, key=lambda each: math.inf if each.error is None else each.raised_at)
+    if violations:
+        message = "\n  ".join(["the emulated fabric's rules were broken:", *violations])
+        raise ViolationError(message) from first.error
+    if first.error is not None and not return_exceptions:
+        raise first.error
+    return [each.value if each.error is None else each.error for each in outcomes]
