@@ -180,27 +180,30 @@ PyObject *jaccl_py_dtype_from(PyObject *object) {
     return (PyObject *)dtype;
 }
 
+static int read_lengths(PyObject *tuple, struct jaccl_py_shape *shape) {
+    Py_ssize_t dimensions = PyTuple_Size(tuple);
+    bool valid = dimensions <= JACCL_PY_MAX_DIMENSIONS;
+    shape->dimensions = (int)dimensions;
+    for (Py_ssize_t axis = 0; valid && axis < dimensions; axis++) {
+        shape->lengths[axis] = PyNumber_AsSsize_t(PyTuple_GetItem(tuple, axis), PyExc_ValueError);
+        valid = shape->lengths[axis] >= 0;
+    }
+    if (!valid && !PyErr_Occurred()) {
+        PyErr_Format(PyExc_ValueError, "%R is not the shape of an array", tuple);
+    }
+    return valid ? 0 : -1;
+}
+
 int jaccl_py_shape_from(PyObject *object, struct jaccl_py_shape *shape) {
-    PyArray_Dims parsed = {NULL, 0};
-    if (object == Py_None) {
-        PyErr_SetString(PyExc_TypeError, "shape must not be None; use () for a scalar");
+    bool several = PySequence_Check(object);
+    if (!several && !PyIndex_Check(object)) {
+        jaccl_py_raise_wrong_type("shape must be an integer or a sequence of them, not %U", object);
         return -1;
     }
-    if (PyArray_IntpConverter(object, &parsed) != NPY_SUCCEED) {
-        return -1;
-    }
-    bool valid = parsed.len <= JACCL_PY_MAX_DIMENSIONS;
-    shape->dimensions = parsed.len;
-    for (int axis = 0; valid && axis < parsed.len; axis++) {
-        shape->lengths[axis] = parsed.ptr[axis];
-        valid = parsed.ptr[axis] >= 0;
-    }
-    PyDimMem_FREE(parsed.ptr);
-    if (!valid) {
-        PyErr_Format(PyExc_ValueError, "%R is not the shape of an array", object);
-        return -1;
-    }
-    return 0;
+    PyObject *tuple = several ? PySequence_Tuple(object) : PyTuple_Pack(1, object);
+    int result = tuple == NULL ? -1 : read_lengths(tuple, shape);
+    Py_XDECREF(tuple);
+    return result;
 }
 
 PyObject *jaccl_py_shape_to_tuple(int dimensions, const Py_ssize_t *lengths) {

@@ -1,0 +1,18 @@
+import pytest
+from support import c_programs
+
+
+@pytest.fixture(scope="module")
+def checker(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("schedules")
+    return c_programs.build(folder, "tests/engine/schedules.c", "csrc/engine/schedules/*.c")
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [[*range(1, 10), 16, 33, 64], pytest.param(range(10, 64), marks=pytest.mark.thorough)],
+    ids=["some sizes", "the others"],
+)
+def test_every_element_gets_each_contribution_exactly_once(checker, sizes):
+    trials = int(c_programs.run(checker, *sizes))
+    assert trials >= len(sizes) * 3 * 9 * 4
