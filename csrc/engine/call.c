@@ -21,6 +21,10 @@ static struct jaccl_stream *stream_of(const struct jaccl_call *call) {
 
 static void prepare(struct jaccl_call *call) {
     bool message = call->request.operation >= JACCL_SEND;
+    // A barrier has no buffers, but to the executor NULL means a frame that has not arrived.
+    static char nothing;
+    call->input = call->input != NULL ? call->input : &nothing;
+    call->output = call->output != NULL ? call->output : &nothing;
     call->stream = stream_of(call);
     call->header = (struct jaccl_header){
         .signature.bytes = call->stated_bytes,

@@ -118,12 +118,19 @@ static bool tend_wire(struct watch *watch, struct jaccl_wire *wire) {
     return has_calls;
 }
 
+static bool is_lost(const struct watch *watch, const struct jaccl_port *port) {
+    const struct jaccl_failure *failure = &watch->world->failure;
+    return port->link->failure.status == JACCL_PEER_LOST ||
+           (watch->failed_at_ns != 0 && failure->status == JACCL_PEER_LOST &&
+            (failure->ranks & jaccl_rank_bit(port->link->peer)) != 0 &&
+            port->silent_ns > 0);
+}
+
 // Tells whether the peer needs nothing more from this port.
 static bool part_from(const struct watch *watch, struct jaccl_wire *wire, struct jaccl_port *port) {
     bool left = jaccl_port_received(port, JACCL_FRAME_GOODBYE);
     bool broken = port->link->failure.status != JACCL_OK;
-    if (port->link->failure.status == JACCL_PEER_LOST ||
-        jaccl_port_received(port, JACCL_FRAME_ABORT)) {
+    if (is_lost(watch, port) || jaccl_port_received(port, JACCL_FRAME_ABORT)) {
         return true;
     }
     if (!left && watch->failed_at_ns == 0 && !jaccl_port_sent(port, JACCL_FRAME_GOODBYE)) {
