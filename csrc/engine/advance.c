@@ -50,11 +50,10 @@ static void explain_wrong_frame(const struct attempt *attempt, unsigned peer,
         jaccl_port_reject(attempt->wire, &attempt->wire->ports[peer], "a frame of the wrong shape");
     } else {
         // They parted ways in a call of which one side is not known here.
-        jaccl_failure_set(&failure, JACCL_MISMATCH,
-                          jaccl_rank_bit(world->rank) | jaccl_rank_bit(peer),
-                          "ranks disagree on a call: rank %u is in %s, but rank %u sent it %s",
-                          world->rank, jaccl_record_describe(&ours).text, peer,
-                          jaccl_record_describe(&theirs).text);
+        jaccl_failure_set(
+            &failure, JACCL_MISMATCH, jaccl_rank_bit(world->rank) | jaccl_rank_bit(peer),
+            "ranks disagree on a call: rank %u is in %s, but rank %u sent it %s", world->rank,
+            jaccl_record_describe(&ours).text, peer, jaccl_record_describe(&theirs).text);
         jaccl_inquest_open_on_mismatch(world, &failure);
     }
 }

@@ -29,12 +29,12 @@ struct jaccl_group {
     atomic_bool closed;
     bool listed;
     uint64_t calls;
-    uint64_t linked; // the world ranks that this rank has links to
-    struct jaccl_layout layout;            // of size 0 until the group is formed
-    uint8_t members[JACCL_MAX_RANKS];      // world ranks
-    uint32_t numbers_at[JACCL_MAX_RANKS];  // each member's number for this group
-    struct jaccl_channel *channels;        // by wire, kind and world rank
-    struct jaccl_stream streams[];         // collectives; then sends and receives by world rank
+    uint64_t linked;                      // the world ranks that this rank has links to
+    struct jaccl_layout layout;           // of size 0 until the group is formed
+    uint8_t members[JACCL_MAX_RANKS];     // world ranks
+    uint32_t numbers_at[JACCL_MAX_RANKS]; // each member's number for this group
+    struct jaccl_channel *channels;       // by wire, kind and world rank
+    struct jaccl_stream streams[];        // collectives; then sends and receives by world rank
 };
 
 // A group that can already take frames, so that its number can be given to its future members.

@@ -20,9 +20,9 @@ struct jaccl_report {
 };
 
 struct jaccl_inquest {
-    struct jaccl_report *reports; // by world rank
-    _Atomic uint64_t claimed;     // ranks whose report is being written
-    _Atomic uint64_t reported;    // ranks whose report can be read
+    struct jaccl_report *reports;                 // by world rank
+    _Atomic uint64_t claimed;                     // ranks whose report is being written
+    _Atomic uint64_t reported;                    // ranks whose report can be read
     uint64_t heard_directly[JACCL_MAX_WIRES + 1]; // each guarded by its wire's lock
 
     // Why this rank opened it. Written under a wire's lock, by the one thread that does.

@@ -107,8 +107,9 @@ static void describe_rank(const struct search *search, unsigned rank, char *text
 
 static void blame(const struct search *search, const struct jaccl_report *waiter, uint64_t ranks,
                   struct jaccl_failure *verdict) {
-    jaccl_failure_set(verdict, JACCL_PEER_TIMEOUT, ranks, "rank %u waited %.1f s in %s: ",
-                      waiter->rank, (double)waiter->waited_ns / (double)JACCL_SECOND,
+    jaccl_failure_set(verdict, JACCL_PEER_TIMEOUT, ranks,
+                      "rank %u waited %.1f s in %s: ", waiter->rank,
+                      (double)waiter->waited_ns / (double)JACCL_SECOND,
                       jaccl_record_describe(&waiter->records[0]).text);
     while (ranks != 0) {
         describe_rank(search, jaccl_ranks_pop(&ranks), verdict->message);

@@ -122,8 +122,7 @@ static bool is_lost(const struct watch *watch, const struct jaccl_port *port) {
     const struct jaccl_failure *failure = &watch->world->failure;
     return port->link->failure.status == JACCL_PEER_LOST ||
            (watch->failed_at_ns != 0 && failure->status == JACCL_PEER_LOST &&
-            (failure->ranks & jaccl_rank_bit(port->link->peer)) != 0 &&
-            port->silent_ns > 0);
+            (failure->ranks & jaccl_rank_bit(port->link->peer)) != 0 && port->silent_ns > 0);
 }
 
 // Tells whether the peer needs nothing more from this port.

@@ -6,10 +6,11 @@ enum {
 };
 
 static const char *const parameter_names[JACCL_PY_PARAMETER_COUNT] = {
-    [JACCL_PY_OUT] = "out",     [JACCL_PY_ASYNC_OP] = "async_op", [JACCL_PY_TIMEOUT] = "timeout",
-    [JACCL_PY_X] = "x",         [JACCL_PY_OP] = "op",             [JACCL_PY_ROOT] = "root",
-    [JACCL_PY_DST] = "dst",     [JACCL_PY_SRC] = "src",           [JACCL_PY_SHAPE] = "shape",
-    [JACCL_PY_DTYPE] = "dtype",
+    [JACCL_PY_OUT] = "out",         [JACCL_PY_ASYNC_OP] = "async_op",
+    [JACCL_PY_TIMEOUT] = "timeout", [JACCL_PY_X] = "x",
+    [JACCL_PY_OP] = "op",           [JACCL_PY_ROOT] = "root",
+    [JACCL_PY_DST] = "dst",         [JACCL_PY_SRC] = "src",
+    [JACCL_PY_SHAPE] = "shape",     [JACCL_PY_DTYPE] = "dtype",
 };
 
 struct method {
@@ -215,8 +216,8 @@ static PyObject *invoke(const struct method *method, PyObject *self, PyObject *c
 #define DEFINE(name, operation, reduction, required, ...)                                          \
     static PyObject *method_##name(PyObject *self, PyObject *const *arguments, Py_ssize_t count,   \
                                    PyObject *keywords) {                                           \
-        static const struct method method = {#name, operation, reduction, required,                \
-                                             {__VA_ARGS__}};                                       \
+        static const struct method method = {                                                      \
+            #name, operation, reduction, required, {__VA_ARGS__}};                                 \
         return invoke(&method, self, arguments, count, keywords);                                  \
     }
 

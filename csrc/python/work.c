@@ -198,8 +198,8 @@ static PyObject *run_in_background(struct jaccl_py_group *group,
         Py_DECREF((PyObject *)work);
         return NULL;
     }
-    bool refused = jaccl_group_closed(group->group) ||
-                   jaccl_world_health(group->owner->world) == JACCL_FAILED;
+    bool refused =
+        jaccl_group_closed(group->group) || jaccl_world_health(group->owner->world) == JACCL_FAILED;
     start(&work->job);
     if (refused && work->job.call_count > 0) {
         raise_failure(&work->job.calls[0]);

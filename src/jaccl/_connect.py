@@ -71,7 +71,9 @@ def _assemble(config: Config, options: Options, transport: str, links: Links) ->
     # Spinning only delays a peer that needs this core.
     crowded = transport in ("shm", "emulated") and config.size > _cores()
     wires = config.topology.wires
-    world = _native.World(config.rank, config.size, wires, options.timeout, 0 if crowded else _SPINS)
+    world = _native.World(
+        config.rank, config.size, wires, options.timeout, 0 if crowded else _SPINS
+    )
     _tuning.BY_TRANSPORT[transport].apply(world)
     for (wire, _), link in links.items():
         world.add_link(wire, link)

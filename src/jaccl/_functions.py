@@ -11,6 +11,7 @@ _Parameter = inspect.Parameter
 _ADDED = [
     _Parameter(name, _Parameter.POSITIONAL_OR_KEYWORD, default=None) for name in ("group", "stream")
 ]
+_ADDED_HELP = "`group` defaults to `jaccl.init()`. `stream` is MLX's, and is ignored."
 
 
 def _as_function(name: str) -> Callable[..., Any]:
@@ -28,9 +29,7 @@ def _as_function(name: str) -> Callable[..., Any]:
 
     function.__name__ = function.__qualname__ = take_added.__qualname__ = name
     function.__module__ = "jaccl"
-    function.__doc__ = (
-        f"{method.__doc__}\n\n`group` defaults to `jaccl.init()`. `stream` is MLX's, and is ignored."
-    )
+    function.__doc__ = f"{method.__doc__}\n\n{_ADDED_HELP}"
     signature = inspect.Signature([*parameters[:count], *_ADDED, *parameters[count:]])
     vars(function)["__signature__"] = signature
     return function

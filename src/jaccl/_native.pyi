@@ -86,24 +86,123 @@ class Group:
     def _number(self) -> int: ...
     @property
     def _calls(self) -> int: ...
-    def _form(self, name: int, topology: int, rank: int, members: bytes, order: bytes, parents: bytes, numbers: bytes, /) -> None: ...
+    def _form(
+        self,
+        name: int,
+        topology: int,
+        rank: int,
+        members: bytes,
+        order: bytes,
+        parents: bytes,
+        numbers: bytes,
+        /,
+    ) -> None: ...
     def _close(self) -> None: ...
     def rank(self) -> int: ...
     def size(self) -> int: ...
-    def all_sum(self, x: Any, *, out: Any = None, timeout: float | None = None, async_op: bool = False) -> Any: ...
-    def all_max(self, x: Any, *, out: Any = None, timeout: float | None = None, async_op: bool = False) -> Any: ...
-    def all_min(self, x: Any, *, out: Any = None, timeout: float | None = None, async_op: bool = False) -> Any: ...
-    def all_reduce(self, x: Any, op: _Op = "sum", *, out: Any = None, timeout: float | None = None, async_op: bool = False) -> Any: ...
-    def all_gather(self, x: Any, *, out: Any = None, timeout: float | None = None, async_op: bool = False) -> Any: ...
-    def sum_scatter(self, x: Any, *, out: Any = None, timeout: float | None = None, async_op: bool = False) -> Any: ...
-    def reduce_scatter(self, x: Any, op: _Op = "sum", *, out: Any = None, timeout: float | None = None, async_op: bool = False) -> Any: ...
-    def broadcast(self, x: Any, root: int = 0, *, out: Any = None, timeout: float | None = None, async_op: bool = False) -> Any: ...
-    def reduce(self, x: Any, root: int = 0, op: _Op = "sum", *, out: Any = None, timeout: float | None = None, async_op: bool = False) -> Any: ...
-    def gather(self, x: Any, root: int = 0, *, out: Any = None, timeout: float | None = None, async_op: bool = False) -> Any: ...
-    def scatter(self, x: Any, root: int = 0, *, out: Any = None, timeout: float | None = None, async_op: bool = False) -> Any: ...
-    def all_to_all(self, x: Any, *, out: Any = None, timeout: float | None = None, async_op: bool = False) -> Any: ...
-    def send(self, x: Any, dst: int, *, timeout: float | None = None, async_op: bool = False) -> Any: ...
-    def recv(self, shape: int | Sequence[int], dtype: Any, src: int, *, out: Any = None, timeout: float | None = None, async_op: bool = False) -> Any: ...
-    def recv_like(self, x: Any, src: int, *, out: Any = None, timeout: float | None = None, async_op: bool = False) -> Any: ...
-    def sendrecv(self, x: Any, dst: int, src: int, *, out: Any = None, timeout: float | None = None, async_op: bool = False) -> Any: ...
+    def all_sum(
+        self, x: Any, *, out: Any = None, timeout: float | None = None, async_op: bool = False
+    ) -> Any: ...
+    def all_max(
+        self, x: Any, *, out: Any = None, timeout: float | None = None, async_op: bool = False
+    ) -> Any: ...
+    def all_min(
+        self, x: Any, *, out: Any = None, timeout: float | None = None, async_op: bool = False
+    ) -> Any: ...
+    def all_reduce(
+        self,
+        x: Any,
+        op: _Op = "sum",
+        *,
+        out: Any = None,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any: ...
+    def all_gather(
+        self, x: Any, *, out: Any = None, timeout: float | None = None, async_op: bool = False
+    ) -> Any: ...
+    def sum_scatter(
+        self, x: Any, *, out: Any = None, timeout: float | None = None, async_op: bool = False
+    ) -> Any: ...
+    def reduce_scatter(
+        self,
+        x: Any,
+        op: _Op = "sum",
+        *,
+        out: Any = None,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any: ...
+    def broadcast(
+        self,
+        x: Any,
+        root: int = 0,
+        *,
+        out: Any = None,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any: ...
+    def reduce(
+        self,
+        x: Any,
+        root: int = 0,
+        op: _Op = "sum",
+        *,
+        out: Any = None,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any: ...
+    def gather(
+        self,
+        x: Any,
+        root: int = 0,
+        *,
+        out: Any = None,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any: ...
+    def scatter(
+        self,
+        x: Any,
+        root: int = 0,
+        *,
+        out: Any = None,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any: ...
+    def all_to_all(
+        self, x: Any, *, out: Any = None, timeout: float | None = None, async_op: bool = False
+    ) -> Any: ...
+    def send(
+        self, x: Any, dst: int, *, timeout: float | None = None, async_op: bool = False
+    ) -> Any: ...
+    def recv(
+        self,
+        shape: int | Sequence[int],
+        dtype: Any,
+        src: int,
+        *,
+        out: Any = None,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any: ...
+    def recv_like(
+        self,
+        x: Any,
+        src: int,
+        *,
+        out: Any = None,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any: ...
+    def sendrecv(
+        self,
+        x: Any,
+        dst: int,
+        src: int,
+        *,
+        out: Any = None,
+        timeout: float | None = None,
+        async_op: bool = False,
+    ) -> Any: ...
     def barrier(self, *, timeout: float | None = None, async_op: bool = False) -> Any: ...

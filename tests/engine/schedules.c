@@ -311,11 +311,12 @@ static void cable(enum jaccl_topology topology, unsigned size) {
 }
 
 static void try_operation(enum jaccl_operation operation, unsigned root) {
-    bool whole = operation <= JACCL_ALL_REDUCE || operation == JACCL_BROADCAST ||
-                 operation == JACCL_REDUCE;
+    bool whole =
+        operation <= JACCL_ALL_REDUCE || operation == JACCL_BROADCAST || operation == JACCL_REDUCE;
     bool few_ranks = trial.size <= 9;
     // Long enough for several batches of tiles in every share.
-    unsigned longest = (whole ? trial.size : 1) * trial.wires * TILE_ELEMENTS * (few_ranks ? 20 : 1);
+    unsigned longest =
+        (whole ? trial.size : 1) * trial.wires * TILE_ELEMENTS * (few_ranks ? 20 : 1);
     size_t blocks[] = {random_below(longest), 0, 1, random_below(longest / 8), longest};
     for (unsigned index = 0; index < (few_ranks ? 5 : 1); index++) {
         for (unsigned variant = 0; variant < 4; variant++) {

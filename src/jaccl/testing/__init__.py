@@ -1,12 +1,45 @@
 """Run several ranks on this machine, over an emulated Thunderbolt fabric that can be made to fail.
 
-    def train(world):
-        return world.all_sum(np.float32(world.rank()))
+def train(world):
+    return world.all_sum(np.float32(world.rank()))
 
-    assert testing.run(train, size=4, topology="ring", cables=2) == [6, 6, 6, 6]
+assert testing.run(train, size=4, topology="ring", cables=2) == [6, 6, 6, 6]
 """
 
-from jaccl._fabric.faults import (WORST_CASE,BusyQueuePairs,DeadDirection,Drop,FailCall,FailCompletion,Fault,GidHole,Miswire,NoAddress,NoDevices,PortDown,Quirks,Unplug)
+from jaccl._fabric.faults import (
+    WORST_CASE,
+    BusyQueuePairs,
+    DeadDirection,
+    Drop,
+    FailCall,
+    FailCompletion,
+    Fault,
+    GidHole,
+    Miswire,
+    NoAddress,
+    NoDevices,
+    PortDown,
+    Quirks,
+    Unplug,
+)
 from jaccl.testing._run import ViolationError, run, unplug
 
-__all__ = ['BusyQueuePairs', 'DeadDirection', 'Drop', 'FailCall', 'FailCompletion', 'Fault', 'GidHole', 'Miswire', 'NoAddress', 'NoDevices', 'PortDown', 'Quirks', 'Unplug', 'ViolationError', 'WORST_CASE', 'run', 'unplug']
+__all__ = [
+    "WORST_CASE",
+    "BusyQueuePairs",
+    "DeadDirection",
+    "Drop",
+    "FailCall",
+    "FailCompletion",
+    "Fault",
+    "GidHole",
+    "Miswire",
+    "NoAddress",
+    "NoDevices",
+    "PortDown",
+    "Quirks",
+    "Unplug",
+    "ViolationError",
+    "run",
+    "unplug",
+]
