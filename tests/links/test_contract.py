@@ -1,6 +1,7 @@
 """What csrc/links/link.h promises, for every kind of link in support.link_pairs.FACTORIES."""
 
 import ctypes
+import os
 import random
 import time
 from collections import deque
@@ -229,6 +230,19 @@ def test_a_thorough_pump_notices_a_peer_that_closed(kind):
         first.close()
         with pytest.raises(PeerLostError):
             eventually(lambda: second.pump() and False)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("kind", NOTICE_CLOSING)
+def test_a_forked_child_that_closes_its_copy_leaves_the_link_alone(kind):
+    with FACTORIES[kind]() as (first, second):
+        assert second.try_send(b"for the parent")
+        if (child := os.fork()) == 0:
+            first.close()
+            os._exit(0)
+        assert os.waitpid(child, 0) == (child, 0)
+        assert second.try_receive() is None
+        assert eventually(first.try_receive) == b"for the parent"
 
 
 @pytest.mark.parametrize("kind", FACTORIES)
