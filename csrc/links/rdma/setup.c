@@ -52,9 +52,8 @@ static size_t slab_bytes(unsigned lanes) {
     return bytes;
 }
 
-static bool add_lane(struct jaccl_rdma_link *rdma, bool unreliable,
-                     struct jaccl_rdma_fault *fault) {
-    unsigned index = rdma->lane_count;
+static bool add_lane(struct jaccl_rdma_link *rdma, enum jaccl_rdma_lane_index index,
+                     bool unreliable, struct jaccl_rdma_fault *fault) {
     uint8_t *rings = rdma->device.slab + slab_bytes(index);
     rdma->lanes[index].pair = (struct jaccl_rdma_queue_pair){
         .shape = shapes[index],
@@ -75,10 +74,10 @@ static bool build(struct jaccl_rdma_link *rdma, const struct jaccl_rdma_request 
     size_t bytes = slab_bytes(request->bulk ? JACCL_RDMA_LANES : 1);
     if (!jaccl_rdma_device_open(&rdma->device, request->library, request->device, fault) ||
         !jaccl_rdma_device_equip(&rdma->device, bytes, COMPLETIONS, fault) ||
-        !add_lane(rdma, request->unreliable, fault)) {
+        !add_lane(rdma, JACCL_RDMA_BASE, request->unreliable, fault)) {
         return false;
     }
-    if (!request->bulk || add_lane(rdma, request->unreliable, fault)) {
+    if (!request->bulk || add_lane(rdma, JACCL_RDMA_BULK, request->unreliable, fault)) {
         return true;
     }
     bool none_to_spare = rdma->lanes[JACCL_RDMA_BULK].pair.handle == NULL && fault->code == EBUSY;
