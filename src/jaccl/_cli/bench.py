@@ -1,0 +1,190 @@
+"""`jaccl bench`: the table of nccl-tests. It starts its ranks, unless it is one already."""
+
+import argparse
+import dataclasses
+import json
+import os
+import re
+import sys
+
+from jaccl import _bench, _environment
+from jaccl._bench import DTYPES, OPERATIONS, Row
+from jaccl._config import TRANSPORTS, Config, blame, check_rank, check_size
+from jaccl._default import init_with
+from jaccl._errors import ConfigError
+from jaccl._group import Group
+from jaccl._launcher import launch
+from jaccl._version import VERSION
+
+_UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
+# nccl-tests' names.
+_ALIASES = {"half": "float16", "float": "float32", "double": "float64", "avg": "mean"}
+_OPS = ("sum", "prod", "max", "min", "mean")
+# What the ranks that this command starts are told on their command line.
+_PASSED_ON = ("collective", "minbytes", "maxbytes", "stepfactor", "datatype", "op", "root", "iters")
+_LINE = "{:1}{:>11} {:>11} {:>10} {:>6} {:>11} {:>8} {:>8} {:>7}"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-n", type=int, metavar="N", help="the number of ranks (default: 2, or the launcher's)")
+    add(
+        "--collective",
+        choices=[*OPERATIONS, "all"],
+        default="all_reduce",
+        metavar="NAME",
+        help="%(choices)s (default: %(default)s)",
+    )
+    add("-b", "--minbytes", type=_bytes, default="4", metavar="SIZE", help="default: 4")
+    add("-e", "--maxbytes", type=_bytes, default="64M", metavar="SIZE", help="default: 64M")
+    add("-f", "--stepfactor", type=int, default=4, metavar="F", help="between sizes (default: 4)")
+    add(
+        "-d",
+        "--datatype",
+        type=_unalias,
+        choices=DTYPES,
+        default="float32",
+        metavar="TYPE",
+        help="%(choices)s (default: %(default)s)",
+    )
+    add("-o", "--op", type=_unalias, choices=_OPS, default="sum", help="default: sum")
+    add("-r", "--root", type=int, default=0, metavar="RANK", help="default: 0")
+    add("--iters", type=int, metavar="COUNT", help="timed calls (default: those that fill 50 ms)")
+    add("--transport", choices=TRANSPORTS, help="default: shm, or rdma with a device file")
+    add("--ring", action="store_true", help="prefer the ring to the mesh")
+    add("--devices", metavar="FILE", help="a device file or hostfile")
+    add("--json", action="store_true", help="print one JSON object instead of the table")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    config = _config_from_launcher(arguments)
+    if config is None:
+        return _start_ranks(arguments)
+    _check(arguments, config.size)
+    with init_with(config, _environment.read_options()) as world:
+        wrong = _run(world, arguments)
+    if wrong and config.rank == 0:
+        print(f"jaccl bench: {wrong} elements were wrong", file=sys.stderr)
+    return 1 if wrong else 0
+
+
+def _bytes(text: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) *(?:([KMG])I?)?B?", text.strip().upper())
+    size = int(float(match[1]) * _UNITS[match[2] or ""]) if match else 0
+    if size < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 4, 64K, 16M or 1G")
+    return size
+
+
+def _unalias(name: str) -> str:
+    return _ALIASES.get(name, name)
+
+
+def _config_from_launcher(arguments: argparse.Namespace) -> Config | None:
+    found = _environment.read_config()
+    if found is None or (found.size == 1 and arguments.n not in (None, 1)):
+        return None
+    if arguments.n not in (None, found.size):
+        raise ConfigError(f"-n is {arguments.n}, but the launcher started {found.size} ranks")
+    chosen = {
+        "JACCL_TRANSPORT": arguments.transport,
+        "JACCL_RING": "1" if arguments.ring else None,
+        "JACCL_IBV_DEVICES": arguments.devices,
+    }
+    return _environment.read_config(os.environ | {name: v for name, v in chosen.items() if v})
+
+
+def _start_ranks(arguments: argparse.Namespace) -> int:
+    size = arguments.n
+    if size is None:
+        size = Config.from_file(arguments.devices, 0).size if arguments.devices else 2
+    with blame("-n"):
+        check_size(size)
+    _check(arguments, size)
+    values = {name: getattr(arguments, name) for name in _PASSED_ON}
+    flags = [f"--{name}={value}" for name, value in values.items() if value is not None]
+    if arguments.json:
+        flags.append("--json")
+    return launch(
+        [sys.executable, "-P", "-m", "jaccl", "bench", *flags],
+        size,
+        transport=arguments.transport,
+        ring=arguments.ring,
+        devices=arguments.devices,
+        mark_lines=False,
+    )
+
+
+def _check(arguments: argparse.Namespace, size: int) -> None:
+    if arguments.minbytes > arguments.maxbytes:
+        raise ConfigError(f"-b is {arguments.minbytes} bytes, more than -e: {arguments.maxbytes}")
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if 3 * arguments.maxbytes > memory:
+        raise ConfigError(f"-e is too large: three arrays must fit in {memory} bytes of memory")
+    if arguments.stepfactor < 2:
+        raise ConfigError(f"-f must be at least 2, not {arguments.stepfactor}")
+    if arguments.iters is not None and arguments.iters < 1:
+        raise ConfigError(f"--iters must be at least 1, not {arguments.iters}")
+    if arguments.op == "mean" and DTYPES[arguments.datatype].kind in "biu":
+        raise ConfigError(f"-o mean needs a floating or complex type, not {arguments.datatype}")
+    with blame("-r"):
+        check_rank(arguments.root, size)
+    if not _names(arguments, size):
+        raise ConfigError(f"{arguments.collective} needs at least two ranks")
+
+
+def _names(arguments: argparse.Namespace, size: int) -> list[str]:
+    names = list(OPERATIONS) if arguments.collective == "all" else [arguments.collective]
+    return [name for name in names if size >= OPERATIONS[name].least_ranks]
+
+
+def _run(world: Group, arguments: argparse.Namespace) -> int:
+    """Measure, print on rank 0, and return the number of wrong elements."""
+    sizes = [arguments.minbytes]
+    while sizes[-1] * arguments.stepfactor <= arguments.maxbytes:
+        sizes.append(sizes[-1] * arguments.stepfactor)
+    prints_table = world.rank() == 0 and not arguments.json
+    rows = []
+    for name in _names(arguments, world.size()):
+        if prints_table:
+            _print_heading(world, name)
+        for count in _bench.counts(name, arguments.datatype, world.size(), sizes):
+            row = _bench.measure(
+                world,
+                name,
+                count,
+                dtype=arguments.datatype,
+                op=arguments.op,
+                root=arguments.root,
+                calls=arguments.iters,
+            )
+            rows.append({"collective": name, **dataclasses.asdict(row)})
+            if prints_table:
+                _print_row(row)
+    if world.rank() == 0 and arguments.json:
+        print(json.dumps(_describe(world) | {"rows": rows}), flush=True)
+    return sum(row["wrong"] for row in rows)
+
+
+def _describe(world: Group) -> dict[str, object]:
+    return {
+        "version": VERSION,
+        "ranks": world.size(),
+        "transport": world.transport,
+        "topology": world.topology.kind,
+        "wires": world.topology.wires,
+    }
+
+
+def _print_heading(world: Group, name: str) -> None:
+    print(f"# {name}: " + ", ".join(f"{key} {value}" for key, value in _describe(world).items()))
+    if world.transport == "emulated":
+        print("# The fabric is emulated: these are this machine's times, not Thunderbolt's.")
+    print(_LINE.format("#", "size", "count", "type", "redop", "time", "algbw", "busbw", "#wrong"))
+    print(_LINE.format("#", "(B)", "(elements)", "", "", "(us)", "(GB/s)", "(GB/s)", "").rstrip())
+
+
+def _print_row(row: Row) -> None:
+    figures = (f"{figure:.2f}" for figure in (row.time_us, row.algbw, row.busbw))
+    line = _LINE.format("", row.size, row.count, row.type, row.redop, *figures, row.wrong)
+    print(line, flush=True)
