@@ -126,6 +126,9 @@ JACCL_EXPORT struct jaccl_fabric *jaccl_fabric_attach(int descriptor);
 // Takes effect when the last thread has left. Calls on objects that are still held then fail.
 JACCL_EXPORT void jaccl_fabric_close(struct jaccl_fabric *fabric);
 
+// Makes closing wait for the last open device too. Call it before any is opened.
+JACCL_EXPORT void jaccl_fabric_keep_for_devices(struct jaccl_fabric *fabric);
+
 // Choose whose devices the calling thread lists. A thread that has entered no fabric joins the
 // one whose descriptor is in JACCL_FABRIC_FD, as the host in JACCL_FABRIC_HOST;
 // jaccl_fabric_join does so as another host, and says whether it could.

@@ -75,6 +75,9 @@ struct jaccl_ibv_context *ibv_open_device(struct jaccl_ibv_device *device) {
     if (context == NULL) {
         return NULL;
     }
+    if (context->fabric->kept_by_devices) {
+        atomic_fetch_add(&context->fabric->references, 1);
+    }
     struct jaccl_ibv_context *verbs = &context->object.verbs.context;
     verbs->device = &context->device.verbs.device;
     verbs->ops.poll_cq = jaccl_emulator_poll_cq;
@@ -94,8 +97,14 @@ int ibv_close_device(struct jaccl_ibv_context *verbs) {
         errno = jaccl_call_end(context, JACCL_DARWIN_EBUSY);
         return -1;
     }
+    struct jaccl_fabric *fabric = context->fabric;
+    bool keeps_fabric = fabric->kept_by_devices;
     jaccl_object_release(&context->object);
-    return jaccl_call_end(context, 0);
+    int status = jaccl_call_end(context, 0);
+    if (keeps_fabric) {
+        jaccl_fabric_close(fabric);
+    }
+    return status;
 }
 
 int ibv_query_device(struct jaccl_ibv_context *verbs, struct jaccl_ibv_device_attr *attributes) {

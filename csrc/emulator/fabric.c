@@ -116,6 +116,10 @@ void jaccl_fabric_close(struct jaccl_fabric *fabric) {
     }
 }
 
+void jaccl_fabric_keep_for_devices(struct jaccl_fabric *fabric) {
+    fabric->kept_by_devices = true;
+}
+
 const struct jaccl_fabric_plan *jaccl_fabric_plan(struct jaccl_fabric *fabric) {
     return &fabric->header->plan;
 }

@@ -83,6 +83,7 @@ struct jaccl_fabric {
     struct jaccl_block_pool pool;
     size_t mapped_bytes;
     atomic_long references; // its opener, and the threads that have entered
+    bool kept_by_devices;   // so each open device is a reference too
     _Atomic(struct jaccl_context *) contexts;
 };
 

@@ -156,6 +156,10 @@ class Fabric:
             load().jaccl_fabric_count(self._handle, host, totals)
         return Counters(totals.messages, totals.blocks, totals.bytes, totals.call_ns / 1e9)
 
+    def keep_for_devices(self) -> None:
+        """Lets devices work after `close`, until they are closed. Call it before opening any."""
+        load().jaccl_fabric_keep_for_devices(self._handle)
+
     def close(self) -> None:
         """Gives up this view. Verbs calls on objects that are still held then fail."""
         handle, self._open_handle = self._open_handle, None

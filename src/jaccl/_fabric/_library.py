@@ -80,6 +80,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "create": (c_void_p, c_int, POINTER(FabricPlan), POINTER(PortPlan), POINTER(FaultPlan)),
     "attach": (c_void_p, c_int),
     "close": (None, c_void_p),
+    "keep_for_devices": (None, c_void_p),
     "enter": (None, c_void_p, c_uint32),
     "leave": (None,),
     "arm": (None, c_void_p, c_uint32),

@@ -24,8 +24,8 @@ def connect(
         fabric = Fabric.attach(descriptor)
     finally:
         os.close(descriptor)
-    # The devices that the links open keep the fabric's memory.
     with fabric:
+        fabric.keep_for_devices()
         fabric.enter(config.rank)
         try:
             return connect(channel, config, options, fabric)
