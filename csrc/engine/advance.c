@@ -85,11 +85,13 @@ static void find_sources(struct attempt *attempt) {
     for (uint64_t ranks = attempt->step->sources; ranks != 0;) {
         unsigned rank = jaccl_ranks_pop(&ranks);
         unsigned peer = attempt->group->members[rank];
-        const void *source = jaccl_rank_bit(rank) == attempt->self
-                                 ? attempt->call->input + attempt->step->in_offset
-                                 : find_frame(attempt, peer);
-        attempt->waits_for |= source == NULL ? jaccl_rank_bit(peer) : 0;
-        attempt->sources[attempt->source_count++] = source;
+        const void **source = &attempt->sources[attempt->source_count++];
+        if (jaccl_rank_bit(rank) == attempt->self) {
+            *source = attempt->call->input + attempt->step->in_offset;
+        } else {
+            *source = find_frame(attempt, peer);
+            attempt->waits_for |= *source == NULL ? jaccl_rank_bit(peer) : 0;
+        }
     }
 }
 
@@ -213,6 +215,7 @@ static bool try_step(struct jaccl_wire *wire, const struct jaccl_call *call,
     attempt.self = jaccl_rank_bit(call->group->layout.rank);
     attempt.waits_for = 0;
     attempt.source_count = 0;
+    attempt.sources[0] = call->input; // replaced, as every step has a source
     attempt.room = NULL;
 
     // Sources come first, since acting on a notice would end a reservation.

@@ -21,7 +21,7 @@ static struct jaccl_stream *stream_of(const struct jaccl_call *call) {
 
 static void prepare(struct jaccl_call *call) {
     bool message = call->request.operation >= JACCL_SEND;
-    // A barrier has no buffers, but to the executor NULL means a frame that has not arrived.
+    // A barrier has no buffers, but even an empty copy needs valid pointers.
     static char nothing;
     call->input = call->input != NULL ? call->input : &nothing;
     call->output = call->output != NULL ? call->output : &nothing;

@@ -45,12 +45,12 @@ static void follow(struct search *search, unsigned rank, const struct jaccl_reco
     uint32_t blocked_in_stream = 0;
     bool made_call = false;
     for (unsigned index = 0; index < report->count; index++) {
-        const struct jaccl_record *record = &report->records[index];
-        uint32_t mark = record->running && record->waits_for != 0 ? 1U << index : 0;
+        const struct jaccl_record *other = &report->records[index];
+        uint32_t mark = other->running && other->waits_for != 0 ? 1U << index : 0;
         blocked |= mark;
-        if (jaccl_records_share_stream(rank, waiting, peer, record)) {
+        if (jaccl_records_share_stream(rank, waiting, peer, other)) {
             blocked_in_stream |= mark;
-            made_call = made_call || record->number == waiting->number;
+            made_call = made_call || other->number == waiting->number;
         }
     }
     if (blocked_in_stream != 0) {

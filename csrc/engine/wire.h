@@ -52,7 +52,7 @@ bool jaccl_wire_advance(struct jaccl_wire *wire);
 // moved `spins` times in a row. Needs the lock. Tells whether anything moved.
 bool jaccl_wire_drive(struct jaccl_wire *wire, const struct jaccl_call *call, unsigned spins);
 
-// The wire's thread.
-void *jaccl_wire_run(void *wire);
+// The wire's thread, which is given the wire.
+void *jaccl_wire_run(void *argument);
 
 #endif

@@ -85,7 +85,7 @@ static inline enum jaccl_health jaccl_world_health(const struct jaccl_world *wor
     return (enum jaccl_health)atomic_load_explicit(&world->health, memory_order_acquire);
 }
 
-// The watch's thread.
-void *jaccl_watch_run(void *world);
+// The watch's thread, which is given the world.
+void *jaccl_watch_run(void *argument);
 
 #endif

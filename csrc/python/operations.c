@@ -83,7 +83,7 @@ static int sort_arguments(const struct method *method, const struct jaccl_py_sta
         }
         values[parameter] = arguments[count + index];
     }
-    for (Py_ssize_t index = count; index < method->required; index++) {
+    for (Py_ssize_t index = 0; index < method->required; index++) {
         if (values[method->positional[index]] == NULL) {
             PyErr_Format(PyExc_TypeError, "%s() is missing the argument '%s'", method->name,
                          parameter_names[method->positional[index]]);

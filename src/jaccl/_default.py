@@ -53,7 +53,7 @@ def init(
         raise ConfigError(f"the backend must be 'any' or 'jaccl', not {backend!r}")
     if side_channel is not None and all_gather_factory is not None:
         raise ConfigError("give a side_channel or an all_gather_factory, not both")
-    explicit = {
+    explicit: dict[str, object] = {
         "timeout": None if timeout is None else check_timeout(timeout),
         "key": None if key is None else check_key(key),
         "side_channel": side_channel,
