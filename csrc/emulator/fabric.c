@@ -150,7 +150,8 @@ static int number_in(const char *variable) {
 }
 
 static void attach_inherited(void) {
-    inherited_fabric = jaccl_fabric_attach(number_in("JACCL_FABRIC_FD"));
+    int descriptor = number_in("JACCL_FABRIC_FD");
+    inherited_fabric = descriptor < 0 ? NULL : jaccl_fabric_attach(descriptor);
 }
 
 bool jaccl_fabric_join(uint32_t host) {

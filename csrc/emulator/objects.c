@@ -1,5 +1,6 @@
 #include "emulator/objects.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <pthread.h>
 
@@ -59,7 +60,9 @@ static struct jaccl_object *allocate(struct jaccl_fabric *fabric, uint32_t port,
     }
     bool leaks =
         kind == JACCL_OBJECT_DOMAIN && jaccl_fabric_has_quirk(fabric, JACCL_QUIRK_LEAK_DOMAINS);
-    for (uint32_t slot = 0; slot < granted_limit(fabric, port, kind); slot++) {
+    uint32_t limit = granted_limit(fabric, port, kind);
+    assert(limit <= JACCL_PORT_MAX_OBJECTS);
+    for (uint32_t slot = 0; slot < limit; slot++) {
         if (jaccl_owner_claim(&fabric->states[port].owners[kind][slot], !leaks)) {
             object->kind = kind;
             object->slot = slot;
