@@ -61,7 +61,7 @@ static struct jaccl_object *allocate(struct jaccl_fabric *fabric, uint32_t port,
     bool leaks =
         kind == JACCL_OBJECT_DOMAIN && jaccl_fabric_has_quirk(fabric, JACCL_QUIRK_LEAK_DOMAINS);
     uint32_t limit = granted_limit(fabric, port, kind);
-    assert(limit <= JACCL_PORT_MAX_OBJECTS);
+    assert(kind < JACCL_OBJECT_KINDS && limit <= JACCL_PORT_MAX_OBJECTS);
     for (uint32_t slot = 0; slot < limit; slot++) {
         if (jaccl_owner_claim(&fabric->states[port].owners[kind][slot], !leaks)) {
             object->kind = kind;

@@ -174,9 +174,10 @@ class QueuePair:
         self.move(RTR, to=address, gid_index=gid_index)
         self.move(RTS)
 
-    def _post(self, name, buffers, *, key=0, entries=1, opcode=2, flags=0):
+    def _post(self, name, buffers, *, key=None, entries=1, opcode=2, flags=0):
         """Posts a chain of (offset, size). A request's id is its offset."""
-        alive = [None]
+        key = read(self.device.mr + 36, "I") if key is None else key
+        alive = []
         following = 0
         for offset, size in reversed(buffers):
             entry = record(32, (0, "QII", self.device.address + offset, size, key))
