@@ -46,7 +46,9 @@ void jaccl_queue_clear(struct jaccl_queue *queue) {
 
 void jaccl_port_check(struct jaccl_wire *wire, struct jaccl_port *port) {
     const struct jaccl_failure *failure = &port->link->failure;
-    if (failure->status != JACCL_OK && !jaccl_port_received(port, JACCL_FRAME_GOODBYE)) {
+    // A peer that has answered this rank's goodbye may close without one of its own.
+    if (failure->status != JACCL_OK && !jaccl_port_received(port, JACCL_FRAME_GOODBYE) &&
+        !jaccl_port_received(port, JACCL_FRAME_FAREWELL)) {
         jaccl_world_adopt_failure(wire->world, failure);
     }
 }
