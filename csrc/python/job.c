@@ -248,7 +248,9 @@ static int add_calls(struct draft *draft, bool reads) {
         copy_input(draft) < 0) {
         return -1;
     }
-    if (order->exchanges && order->root == draft->layout->rank) {
+    // A failed world refuses the calls, and so raises its cause.
+    if (order->exchanges && order->root == draft->layout->rank &&
+        jaccl_world_health(draft->job->group->owner->world) != JACCL_FAILED) {
         return exchange_with_self(draft);
     }
     // Only a scatter's x differs in size between the root and the others.
