@@ -1,0 +1,1 @@
+"""Random programs on the emulated fabric, with and without faults. See docs/development.md."""
