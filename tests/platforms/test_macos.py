@@ -40,7 +40,9 @@ def test_a_layer_needs_only_what_macos_has(layer, tmp_path):
 
 def test_the_extension_links(tmp_path):
     objects = compile_layers("base", "engine", "links")
-    objects += compile_layers("python", flags=PYTHON_HEADERS)
+    # NumPy's headers were configured for this system, which keeps that one elsewhere.
+    (tmp_path / "endian.h").write_text("#include <machine/endian.h>\n")
+    objects += compile_layers("python", flags=[*PYTHON_HEADERS, "-isystem", tmp_path])
     # Python's symbols are found on import. That hides any others, hence the test above.
     flags = ["-shared", "-undefined", "dynamic_lookup"]
     assert is_for_apple_silicon(c_programs.link(tmp_path / "_native.so", objects, flags))
