@@ -144,6 +144,28 @@ int jaccl_py_array_copy(PyObject *target, PyObject *source) {
     return PyArray_CopyInto((PyArrayObject *)target, (PyArrayObject *)source);
 }
 
+PyObject *jaccl_py_array_over(const struct jaccl_py_memory *memory, PyObject *dtype,
+                              PyObject *owner) {
+    // NumPy would allocate for a null pointer, which is what an empty array may have.
+    static char nothing;
+    void *data = memory->data != NULL ? memory->data : &nothing;
+    PyArrayObject *view = (PyArrayObject *)PyArray_NewFromDescr(
+        &PyArray_Type, (PyArray_Descr *)Py_NewRef(dtype), memory->dimensions, memory->lengths,
+        memory->strides, data, memory->writable ? NPY_ARRAY_WRITEABLE : 0, NULL);
+    if (view != NULL && memory->data == NULL && PyArray_SIZE(view) > 0) {
+        PyErr_SetString(PyExc_ValueError, "the array has elements, but no memory");
+        Py_CLEAR(view);
+    }
+    if (view != NULL && PyArray_SetBaseObject(view, Py_NewRef(owner)) < 0) {
+        Py_CLEAR(view);
+    }
+    return (PyObject *)view;
+}
+
+PyObject *jaccl_py_array_dtype(PyObject *array) {
+    return (PyObject *)PyArray_DESCR((PyArrayObject *)array);
+}
+
 PyObject *jaccl_py_array_from_scalar(PyObject *object) {
     if (PyLong_Check(object) && !PyBool_Check(object)) {
         int overflow = 0;

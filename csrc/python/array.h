@@ -28,6 +28,15 @@ struct jaccl_py_array {
     bool plain;    // C-contiguous, and in this machine's byte order
 };
 
+// Another library's array.
+struct jaccl_py_memory {
+    void *data;
+    int dimensions;
+    const Py_ssize_t *lengths;
+    const Py_ssize_t *strides; // in bytes; NULL for C order
+    bool writable;
+};
+
 int jaccl_py_array_init(struct jaccl_py_state *state);
 bool jaccl_py_array_check(PyObject *object);
 int jaccl_py_array_describe(struct jaccl_py_state *state, PyObject *object,
@@ -40,6 +49,11 @@ int jaccl_py_array_require_writable(const struct jaccl_py_array *array);
 PyObject *jaccl_py_array_new(PyObject *dtype, int dimensions, const Py_ssize_t *lengths,
                              bool plain);
 int jaccl_py_array_copy(PyObject *target, PyObject *source);
+
+// A view that keeps `owner` alive.
+PyObject *jaccl_py_array_over(const struct jaccl_py_memory *memory, PyObject *dtype,
+                              PyObject *owner);
+PyObject *jaccl_py_array_dtype(PyObject *array); // borrowed
 
 // As numpy.asarray and numpy.dtype. Gives NULL without an exception for what is not a scalar.
 PyObject *jaccl_py_array_from_scalar(PyObject *object);

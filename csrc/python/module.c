@@ -2,6 +2,7 @@
 
 #include "base/memory.h"
 #include "python/array.h"
+#include "python/foreign.h"
 #include "python/group.h"
 #include "python/link.h"
 #include "python/work.h"
@@ -79,6 +80,7 @@ static int add_type(PyObject *module, enum jaccl_py_object index, PyType_Spec *s
 static int execute(PyObject *module) {
     struct jaccl_py_state *state = PyModule_GetState(module);
     if (jaccl_py_array_init(state) < 0 || jaccl_py_operations_init(state) < 0 ||
+        jaccl_py_foreign_init(state) < 0 ||
         add_type(module, JACCL_PY_LINK_TYPE, &jaccl_py_link_spec) < 0 ||
         add_type(module, JACCL_PY_WORLD_TYPE, &jaccl_py_world_spec) < 0 ||
         add_type(module, JACCL_PY_GROUP_TYPE, &jaccl_py_group_spec) < 0 ||

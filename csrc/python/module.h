@@ -26,6 +26,21 @@ enum jaccl_py_parameter {
     JACCL_PY_PARAMETER_COUNT,
 };
 
+// The attributes that are looked up on every call with another library's array.
+enum jaccl_py_attribute {
+    JACCL_PY_CLASSIFY,
+    JACCL_PY_NUMPY_DTYPE,
+    JACCL_PY_RECIPE,
+    JACCL_PY_ITS_DTYPE,
+    JACCL_PY_IS_CONJ,
+    JACCL_PY_IS_NEG,
+    JACCL_PY_STORAGE,
+    JACCL_PY_NBYTES,
+    JACCL_PY_VIEW,
+    JACCL_PY_COPY,
+    JACCL_PY_ATTRIBUTE_COUNT,
+};
+
 // The Python objects that the module keeps.
 enum jaccl_py_object {
     JACCL_PY_LINK_TYPE,
@@ -33,8 +48,10 @@ enum jaccl_py_object {
     JACCL_PY_GROUP_TYPE,
     JACCL_PY_WORK_TYPE,
     JACCL_PY_DTYPE_CODES, // a dict, for the dtypes that NumPy does not build in
+    JACCL_PY_FOREIGN,     // the module `jaccl._foreign`, once it is needed
     JACCL_PY_KEYWORDS,    // the first of the parameters' interned names
-    JACCL_PY_OBJECT_COUNT = JACCL_PY_KEYWORDS + JACCL_PY_PARAMETER_COUNT,
+    JACCL_PY_ATTRIBUTES = JACCL_PY_KEYWORDS + JACCL_PY_PARAMETER_COUNT, // and of the attributes'
+    JACCL_PY_OBJECT_COUNT = JACCL_PY_ATTRIBUTES + JACCL_PY_ATTRIBUTE_COUNT,
 };
 
 struct jaccl_py_state {

@@ -7,8 +7,13 @@ import numpy as np
 
 from jaccl import _native
 
-# Stands for PyTorch's and MLX's bfloat16, so that they work without ml_dtypes.
-BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
+
+def stand_in(name: str, item_bytes: int) -> np.dtype[Any]:
+    """Stands for a dtype of PyTorch's or MLX's that NumPy lacks, so ml_dtypes is not needed."""
+    return np.dtype([(name, f"u{item_bytes}")])
+
+
+BFLOAT16 = stand_in("bfloat16", 2)
 # The bytes of the object calls, which no array call can match.
 PICKLE = np.dtype([("pickle", np.uint8)])
 
@@ -26,6 +31,8 @@ def code_of(dtype: np.dtype[Any]) -> int:
         return _native.BFLOAT16_CODE
     if dtype == PICKLE:
         return _native.PICKLE_CODE
+    if dtype.names and dtype.names[0].startswith("float8_") and dtype.itemsize == 1:
+        return _HASHED | zlib.crc32(dtype.names[0].encode())  # the code of ml_dtypes' own
     # The extension puts simple dtypes into this machine's byte order, but not the fields of others.
     sent_as = dtype if dtype.names or dtype.isnative else dtype.newbyteorder("=")
     return _HASHED | zlib.crc32(str(sent_as).encode())
