@@ -13,6 +13,7 @@ struct jaccl_py_world {
     PyObject ob_base;
     struct jaccl_world *world;
     struct jaccl_py_state *state;
+    pid_t process; // which made it
     bool forsaken; // this is a forked child, in which no thread of the world runs
 
     // Each is held until its calls are done, even if its owner drops it.

@@ -1,5 +1,7 @@
 #include "python/group.h"
 
+#include <unistd.h>
+
 #include "python/link.h"
 #include "python/work.h"
 
@@ -43,6 +45,7 @@ static PyObject *world_new(PyTypeObject *type, PyObject *arguments, PyObject *Py
     world->silence_ns = jaccl_py_seconds_to_ns(silence);
     world->spins = spins;
     as_world(self)->world = world;
+    as_world(self)->process = getpid();
     as_world(self)->state = PyType_GetModuleState(type);
     return self;
 }
@@ -171,7 +174,8 @@ static PyObject *world_traffic(PyObject *self, PyObject *arguments) {
 
 static void world_dealloc(PyObject *self) {
     struct jaccl_py_world *owner = as_world(self);
-    if (owner->world != NULL && !owner->forsaken) {
+    // A forked child has no thread to join, even of a world that was closed and so not forsaken.
+    if (owner->world != NULL && !owner->forsaken && owner->process == getpid()) {
         jaccl_world_destroy(owner->world);
     }
     jaccl_py_free(self);
