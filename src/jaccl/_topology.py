@@ -1,5 +1,6 @@
 """Choosing a topology from the cables. The same cables give the same answer on every rank."""
 
+import numbers
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import combinations, pairwise
@@ -74,8 +75,8 @@ def synthetic_devices(size: int, topology: str = "mesh", cables: int = 1) -> Mat
     """A matrix of made-up devices, with `cables` cables between neighbours."""
     if not 1 <= size <= MAX_RANKS:
         raise ConfigError(f"the size must be from 1 to {MAX_RANKS}, not {size}")
-    if not 1 <= cables <= MAX_WIRES:
-        raise ConfigError(f"cables must be from 1 to {MAX_WIRES}, not {cables}")
+    if not isinstance(cables, numbers.Integral) or not 1 <= int(cables) <= MAX_WIRES:
+        raise ConfigError(f"cables must be from 1 to {MAX_WIRES}, not {cables!r}")
     ranks = range(size)
     shapes: dict[str, Iterable[tuple[int, int]]] = {
         "mesh": combinations(ranks, 2),

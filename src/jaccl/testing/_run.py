@@ -1,5 +1,6 @@
 """Setting up a test run, and judging how it went."""
 
+import inspect
 import math
 import os
 import secrets
@@ -9,7 +10,8 @@ from contextlib import ExitStack
 from typing import Any
 
 from jaccl import _shared_memory
-from jaccl._config import Config, Options
+from jaccl._config import Config, Options, check_size
+from jaccl._errors import AbortedError, PeerLostError
 from jaccl._fabric import Fabric
 from jaccl._fabric.faults import Fault
 from jaccl._group import Group
@@ -59,20 +61,25 @@ def run(
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function of the group, not {type(fn).__name__}")
+    if inspect.iscoroutinefunction(fn) or inspect.isgeneratorfunction(fn):
+        raise TypeError("fn must be a plain function: a coroutine or generator would never be run")
     if transport not in ("emulated", "shm", "tcp"):
         raise ValueError(f"the transport must be emulated, shm or tcp, not {transport!r}")
+    if not isinstance(faults, Iterable):
+        raise TypeError(f"faults must be a list of faults, not {type(faults).__name__}")
     faults = tuple(faults)
     if transport != "emulated" and (faults or bandwidth is not None or latency is not None):
         raise ValueError("faults, bandwidth and latency need the emulated transport")
     if devices is None:
-        devices = synthetic_devices(size, topology, cables)
+        devices = synthetic_devices(check_size(size), topology, cables)
     options = Options(timeout, key=secrets.token_bytes(32))
 
     with ExitStack() as stack:
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=128))
         address = f"127.0.0.1:{listener.getsockname()[1]}"
         ring = topology == "ring"
-        first = Config(0, devices, coordinator=address, ring=ring, transport=transport)
+        stated = None if size == 2 else size  # the default gives way to `devices`
+        first = Config(0, devices, size=stated, coordinator=address, ring=ring, transport=transport)
         fabric = None
         if transport == "emulated":
             descriptor = _shared_memory.create(0)
@@ -114,10 +121,28 @@ def _for_rank(config: Config, rank: int) -> Config:
 
 
 def _judge(outcomes: list[Outcome], violations: list[str], return_exceptions: bool) -> list[Any]:
-    first = min(outcomes, key=lambda each: math.inf if each.error is None else each.raised_at)
+    cause = _first_cause(outcomes)
     if violations:
         message = "\n  ".join(["the emulated fabric's rules were broken:", *violations])
-        raise ViolationError(message) from first.error
-    if first.error is not None and not return_exceptions:
-        raise first.error
+        raise ViolationError(message) from cause
+    if cause is not None and not return_exceptions:
+        raise cause
     return [each.value if each.error is None else each.error for each in outcomes]
+
+
+def _first_cause(outcomes: list[Outcome]) -> BaseException | None:
+    raised = {
+        rank: each
+        for rank, each in enumerate(outcomes)
+        if each.error is not None and each.raised_at < math.inf
+    }
+
+    # A rank that closes its group on the way out is noticed before its own exception gets here.
+    def is_an_echo(rank: int) -> bool:
+        error = raised[rank].error
+        if not isinstance(error, AbortedError | PeerLostError):
+            return False
+        return any(blamed != rank and blamed in raised for blamed in error.ranks)
+
+    first = min(raised, key=lambda rank: (is_an_echo(rank), raised[rank].raised_at), default=None)
+    return None if first is None else raised[first].error
