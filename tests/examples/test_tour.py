@@ -1,0 +1,26 @@
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from support import needs
+
+TOUR = Path(__file__).parents[2] / "examples" / "tour.ipynb"
+
+
+@pytest.mark.thorough
+def test_the_notebook_runs_in_a_real_kernel():
+    needs.module("ipykernel")
+    notebook = needs.module("nbformat").read(TOUR, as_version=4)
+    needs.module("nbclient").execute(notebook, timeout=60)
+    outputs = [cell.outputs for cell in notebook.cells if cell.cell_type == "code"]
+    _, [table], [drawing], [sums], [pairs], mismatch, unplugged = outputs
+
+    rows = ElementTree.fromstring(table.data["text/html"]).findall("tbody/tr")
+    assert [row[1].text for row in rows] == ["ACTIVE", "ACTIVE", "DOWN"]
+    assert [bool(row[3].text) for row in rows] == [False, False, True]
+    svg = ElementTree.fromstring(drawing.data["image/svg+xml"])
+    assert len(svg.findall("{*}circle")) == 5
+    assert sums.data["text/plain"].count("[ 0., 10., 20., 30.]") == 5
+    assert pairs.data["text/plain"] == str([([0, 1], 6)] * 2 + [([2, 3], 6)] * 2)
+    assert "101 float32" in "".join(piece.text for piece in mismatch)
+    assert "".join(piece.text for piece in unplugged).count("LinkError: ") == 5
