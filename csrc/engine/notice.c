@@ -50,9 +50,12 @@ static bool take_abort(struct jaccl_world *world, const void *payload, uint32_t 
 }
 
 static void take_leave(struct jaccl_wire *wire, struct jaccl_port *port) {
-    struct jaccl_group *group = jaccl_group_find(wire->world, port->header.stream);
-    for (unsigned kind = 0; group != NULL && kind < JACCL_STREAM_KINDS; kind++) {
-        jaccl_group_channels(group, wire->index, kind)[port->link->peer].left = true;
+    uint32_t first = port->header.stream - port->header.stream % JACCL_STREAM_KINDS;
+    for (unsigned kind = 0; kind < JACCL_STREAM_KINDS; kind++) {
+        struct jaccl_channel *channel = jaccl_channel_find(wire, first + kind, port->link->peer);
+        if (channel != NULL) {
+            channel->left = true;
+        }
     }
 }
 
