@@ -83,6 +83,15 @@ static bool is_overdue(const struct watch *watch, const struct jaccl_wire *wire,
     return overdue;
 }
 
+// A caller stops driving while it runs a signal handler or waits for the GIL. Its call must go on,
+// or the peers would get the blame, and a handler that closes the group would wait for itself.
+static void adopt_if_deserted(struct jaccl_wire *wire, struct jaccl_part *part) {
+    if (!part->moved && !part->unattended && atomic_load(&wire->callers) == 0) {
+        part->unattended = true;
+        wire->unattended++;
+    }
+}
+
 static void time_part(struct watch *watch, struct jaccl_wire *wire, struct jaccl_part *part) {
     const struct jaccl_call *call = part->call;
     uint64_t peers = jaccl_part_waits_for(part);
@@ -108,6 +117,7 @@ static bool tend_wire(struct watch *watch, struct jaccl_wire *wire) {
     }
     if (jaccl_world_health(watch->world) == JACCL_HEALTHY) {
         for (struct jaccl_part *part = wire->parts; part != NULL; part = part->next) {
+            adopt_if_deserted(wire, part);
             time_part(watch, wire, part);
         }
     } else {
