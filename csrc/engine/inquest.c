@@ -135,9 +135,12 @@ void jaccl_inquest_continue(struct jaccl_world *world, uint64_t elapsed_ns) {
     }
     inquest->passed_on = reported;
 
+    // Only a silent rank's neighbours know its last call, so the others let them speak first.
+    bool has_silent_neighbour = (world->wires[0].peers & ~reported) != 0;
+    bool final = inquest->elapsed_ns >= GRACE_NS + (has_silent_neighbour ? 0 : GRACE_NS / 4);
     struct jaccl_failure verdict = {0};
     if ((inquest->elapsed_ns >= GRACE_NS / 2 && find_silent_link(world, settled, &verdict)) ||
-        jaccl_verdict_reach(world, reported, inquest->elapsed_ns >= GRACE_NS, &verdict)) {
+        jaccl_verdict_reach(world, reported, final, &verdict)) {
         jaccl_world_adopt_failure(world, &verdict);
     }
     jaccl_world_unlock(world);
