@@ -170,6 +170,7 @@ uint64_t jaccl_call_explain(const struct jaccl_call *call, char *text, size_t ca
     }
     // The process may exit on this error before the watch has had its turn.
     jaccl_notice_failure(world);
+    atomic_store(&world->failure_shown, true);
     struct jaccl_record record = jaccl_record_of_call(call);
     jaccl_text_append(text, capacity, "%s failed on rank %u: %s",
                       jaccl_record_describe(&record).text, world->rank, world->failure.message);

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "engine/group.h"
+#include "engine/notice.h"
 
 static bool init_wire(struct jaccl_world *world, unsigned index) {
     struct jaccl_wire *wire = &world->wires[index];
@@ -75,9 +76,28 @@ void jaccl_world_leave(struct jaccl_world *world) {
     jaccl_wire_unlock(&world->wires[0]);
     if (world->has_thread) {
         jaccl_bell_ring(&world->bell);
-    } else {
-        jaccl_world_release(world);
+        return;
     }
+    // The peers may have started, although this rank never did.
+    if (jaccl_world_health(world) == JACCL_FAILED) {
+        jaccl_notice_failure(world);
+    }
+    jaccl_world_release(world);
+}
+
+static void join_watch(struct jaccl_world *world) {
+    if (world->has_thread) {
+        jaccl_thread_join(world->thread);
+        world->has_thread = false;
+    }
+}
+
+bool jaccl_world_has_closed(struct jaccl_world *world) {
+    bool released = atomic_load(&world->released);
+    if (released) {
+        join_watch(world);
+    }
+    return released;
 }
 
 static void release_wire(struct jaccl_wire *wire) {
@@ -109,9 +129,7 @@ void jaccl_world_release(struct jaccl_world *world) {
 
 void jaccl_world_destroy(struct jaccl_world *world) {
     jaccl_world_leave(world);
-    if (world->has_thread) {
-        jaccl_thread_join(world->thread);
-    }
+    join_watch(world);
     free_world(world);
 }
 

@@ -39,6 +39,7 @@ struct jaccl_world {
     struct jaccl_history history;
     struct jaccl_inquest inquest;
     atomic_flag failure_claimed;
+    atomic_bool failure_shown;    // to the program
     struct jaccl_failure failure; // fixed once the health is JACCL_FAILED
 
     bool has_bell;
@@ -60,6 +61,10 @@ bool jaccl_world_start(struct jaccl_world *world);
 // Starts to close, without blocking. The watch lets what was sent arrive, closes the links, and
 // sets `released`.
 void jaccl_world_leave(struct jaccl_world *world);
+
+// Tells whether closing has finished. If so no thread is left, not even one to join, which a forked
+// child could not do. This, leaving and destroying are for one thread at a time.
+bool jaccl_world_has_closed(struct jaccl_world *world);
 
 // Stops the wires' threads and closes the links.
 void jaccl_world_release(struct jaccl_world *world);

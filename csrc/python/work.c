@@ -66,6 +66,7 @@ static int wait_for(struct jaccl_py_job *job, struct jaccl_world *world, uint64_
             // The peers cannot finish without this rank, and the engine must let go of its arrays.
             jaccl_world_fail(world, JACCL_ABORTED, jaccl_rank_bit(world->rank),
                              "rank %u was interrupted", world->rank);
+            atomic_store(&world->failure_shown, true);
             (void)wait_without_gil(job, JACCL_FOREVER);
             return -1;
         }

@@ -112,6 +112,7 @@ static PyObject *world_abort(PyObject *self, PyObject *argument) {
     }
     if (!as_world(self)->forsaken) {
         jaccl_world_fail(world, JACCL_ABORTED, jaccl_rank_bit(world->rank), "%s", message);
+        atomic_store(&world->failure_shown, true);
     }
     Py_RETURN_NONE;
 }
@@ -125,7 +126,7 @@ static PyObject *world_leave(PyObject *self, PyObject *Py_UNUSED(ignored)) {
 
 static PyObject *world_released(PyObject *self, PyObject *Py_UNUSED(ignored)) {
     struct jaccl_py_world *owner = as_world(self);
-    bool released = owner->forsaken || atomic_load(&owner->world->released);
+    bool released = owner->forsaken || jaccl_world_has_closed(owner->world);
     if (released && !owner->forsaken) {
         jaccl_py_works_reap(owner);
     }
@@ -150,6 +151,10 @@ static PyObject *world_failure(PyObject *self, PyObject *Py_UNUSED(ignored)) {
         Py_RETURN_NONE;
     }
     return PyBytes_FromString(world->failure.message);
+}
+
+static PyObject *world_failure_shown(PyObject *self, PyObject *Py_UNUSED(ignored)) {
+    return PyBool_FromLong(atomic_load(&as_world(self)->world->failure_shown));
 }
 
 static PyObject *world_traffic(PyObject *self, PyObject *arguments) {
@@ -196,6 +201,7 @@ static PyMethodDef world_methods[] = {
     {"forsake", world_forsake, METH_NOARGS, "Drop a forked child's copies of the sockets."},
     {"forsaken", world_forsaken, METH_NOARGS, "Tell whether this is a forked child's copy."},
     {"failure", world_failure, METH_NOARGS, "Give the first failure's message, if any."},
+    {"failure_shown", world_failure_shown, METH_NOARGS, "Tell whether the program knows of it."},
     {"traffic", world_traffic, METH_VARARGS, "Count the data that one link has carried."},
     {NULL, NULL, 0, NULL},
 };

@@ -39,7 +39,7 @@ def connect(config: Config, options: Options, host: Host | None = None) -> Group
                 group.abort(f"it failed to start: {error!r}")
                 group.close()
             raise
-    _log.info("connected: %r", made[0])
+    _log.info("connected: %s", repr(made[0]))  # a record that is kept must not keep the group
     return made[0]
 
 

@@ -172,7 +172,7 @@ class Group(_native.Group):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None:
+        if _lifetime.is_failure(error):
             self.abort(f"{type(error).__name__}: {error}")
         self.close()
 

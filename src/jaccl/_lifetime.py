@@ -1,9 +1,11 @@
 """The worlds that this process has open, and what happens to them at exit and on a fork."""
 
 import atexit
+import functools
 import logging
 import os
 import sys
+import threading
 import time
 
 from jaccl import _native
@@ -15,8 +17,16 @@ _open: set[_native.World] = set()
 
 
 def track(world: _native.World) -> None:
-    _open.difference_update([old for old in tuple(_open) if old.released()])
+    for old in tuple(_open):
+        if old.released():
+            _forget(old)
     _open.add(world)
+    _watch_worker(os.getpid())
+
+
+def is_failure(error: BaseException | None) -> bool:
+    """Whether leaving by this exception should abort the group. `sys.exit(0)` should not."""
+    return error is not None and not (isinstance(error, SystemExit) and error.code in (None, 0))
 
 
 def abort(world: _native.World, message: str) -> None:
@@ -34,10 +44,22 @@ def close(world: _native.World) -> None:
     except BaseException:
         abort(world, f"rank {world.rank()} was interrupted while closing its group")
         raise
-    if world in _open:
-        _open.discard(world)
-        failure = world.failure()
-        _log.info("closed%s", f" after: {failure.decode(errors='replace')}" if failure else "")
+    _forget(world)
+
+
+def _forget(world: _native.World) -> None:
+    try:
+        _open.remove(world)
+    except KeyError:
+        return  # it was closed before, perhaps just now by another thread
+    failure = world.failure()
+    if failure is None:
+        _log.info("rank %d closed its group", world.rank())
+    else:
+        # If no call raised it, as when ranks disagree on their last one, only this will tell.
+        level = logging.INFO if world.failure_shown() else logging.WARNING
+        cause = failure.decode(errors="replace")
+        _log.log(level, "rank %d closed its group, which had failed: %s", world.rank(), cause)
 
 
 def _ending_exception() -> BaseException | None:
@@ -48,16 +70,41 @@ def _ending_exception() -> BaseException | None:
     return getattr(sys, "last_value", None)
 
 
-@atexit.register
-def _close_all() -> None:
+def _close_all(error: BaseException | None) -> None:
     worlds = tuple(_open)
-    error = _ending_exception()
     for world in worlds:
-        if error is not None:
+        if is_failure(error):
             abort(world, f"rank {world.rank()} exited with {type(error).__name__}: {error}")
         world.leave()
     for world in worlds:
         close(world)
+
+
+@functools.cache
+def _watch_worker(_process: int) -> None:
+    """Once a process: a worker of `multiprocessing` ends without running `atexit`'s functions."""
+    if "multiprocessing" in sys.modules:
+        from multiprocessing import parent_process, util
+
+        if parent_process() is not None:
+            util.Finalize(None, _end_worker, exitpriority=0)
+
+
+def _end_worker() -> None:
+    error = sys.exception()
+    threads = [each for each in threading.enumerate() if not each.daemon and each.is_alive()]
+    threads = [each for each in threads if each is not threading.current_thread()]
+
+    def close_after_threads() -> None:
+        for thread in threads:
+            thread.join()
+        _close_all(error)
+
+    # They may still use a group, and a pool's are told to end only after this returns.
+    if threads:
+        threading.Thread(target=close_after_threads, name="jaccl exit").start()
+    else:
+        _close_all(error)
 
 
 def _forsake_all() -> None:
@@ -65,4 +112,5 @@ def _forsake_all() -> None:
         _open.pop().forsake()
 
 
+atexit.register(lambda: _close_all(_ending_exception()))
 os.register_at_fork(after_in_child=_forsake_all)
