@@ -1,0 +1,57 @@
+"""A pulled cable, a lost message and a failed completion name the cable on every rank."""
+
+import math
+import time
+
+import numpy as np
+import pytest
+
+from jaccl import LinkError, testing
+
+KEEP_THE_FABRIC = """
+    from jaccl._fabric import Fabric
+    attach = Fabric.attach
+    def attach_twice(descriptor):
+        global fabric
+        fabric = attach(descriptor)
+        return attach(descriptor)
+    Fabric.attach = attach_twice
+"""
+
+
+@pytest.mark.parametrize("side_channel", [False, True], ids=["star", "side"])
+@pytest.mark.parametrize("topology", ["mesh", "line"])
+def test_a_pulled_cable_ends_a_wait_without_a_timeout(unconnected, topology, side_channel):
+    ranks = unconnected(
+        "emulated", 4, topology=topology, side_channel=side_channel, timeout=math.inf
+    )
+    ranks.run(KEEP_THE_FABRIC)
+    ranks.run("world = connect()")
+    waiting = ranks.without(3)
+    waiting.start("world.barrier()")
+    ranks[3].run("fabric.unplug(1, 2)")
+    for message in waiting.errors(LinkError, [1, 2], by=time.monotonic() + 1):
+        assert "the cable between" in message
+        assert "is down" in message
+    ranks.run("world.close()")
+    assert ranks[0].run("fabric.violations()") == []
+
+
+@pytest.mark.parametrize("count", [1, 100_000])
+@pytest.mark.parametrize(
+    "fault",
+    [testing.Drop(1, 2, 3), testing.FailCompletion(2, 3), testing.Unplug(1, 2, 3)],
+    ids=lambda fault: type(fault).__name__,
+)
+def test_a_fault_in_a_transfer_is_never_a_wrong_array(fault, count):
+    def add_until_it_fails(world):
+        for turn in range(1000):
+            total = world.all_sum(np.arange(count) + turn * world.rank())
+            assert np.array_equal(total, 3 * np.arange(count) + 3 * turn)
+
+    errors = testing.run(
+        add_until_it_fails, 3, topology="line", faults=[fault], return_exceptions=True
+    )
+    for error in errors:
+        assert (type(error), error.ranks) == (LinkError, [1, 2])
+        assert "the cable between" in str(error)
