@@ -1,0 +1,137 @@
+"""`jaccl doctor`: diagnoses this host or, under a launcher, checks and measures every cable."""
+
+import argparse
+import json
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from jaccl import _connect
+from jaccl._cli import doctor_cable, doctor_host
+from jaccl._cli.devices import print_devices
+from jaccl._cli.table import print_table
+from jaccl._config import Config, Options
+from jaccl._environment import read_config, read_options
+from jaccl._errors import Error
+from jaccl._rendezvous import Channel
+from jaccl._transports import Links, linked_pairs, rdma, rdma_probe
+
+Report = dict[str, Any]
+
+_PATIENCE_SECONDS = 5.0
+_GRACE_SECONDS = 1.0
+_COLUMNS = ("from", "to", "queue pair", "round trip (us)", "GB/s there", "GB/s back", "data")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    config = read_config()
+    if config is None or config.size == 1:
+        host = doctor_host.examine()
+        report = {"hosts": [host], "cables": [], "problems": host["problems"]}
+    else:
+        report = _examine_cluster(config, read_options(None, None, None))
+    if config is None or config.rank == 0:
+        _print_report(report, arguments.json)
+    elif report["problems"]:
+        # A rank that met nobody may be the only one to know why.
+        if len(report["hosts"]) < config.size:
+            _print_problems(report)
+        # A launcher ends every rank as soon as one fails, and rank 0 has a report to print.
+        time.sleep(_GRACE_SECONDS)
+    return 1 if report["problems"] else 0
+
+
+def _examine_cluster(config: Config, options: Options) -> Report:
+    host = doctor_host.examine() if config.transport == "rdma" else doctor_host.describe()
+    report: Report = {"transport": config.transport, "hosts": [host], "cables": [], "problems": []}
+    if host["hung"]:
+        return report | {"problems": [f"rank {config.rank}: {host['problems'][0]}"]}
+    # The other ranks wait while a cable is examined, and must not give up first.
+    patience = min(_PATIENCE_SECONDS, options.timeout / 2)
+    try:
+        with _connect.open_links(config, options) as (channel, links):
+            report["hosts"] = channel.agree(lambda: host)
+            for cable in _cables(config):
+                record = _examine_cable(channel, config, cable, links, patience)
+                report["cables"].append(record)
+                report["problems"] += record["problems"]
+    except Error as error:
+        report["problems"].append(str(error))
+    return report
+
+
+def _uses_verbs(config: Config) -> bool:
+    return config.transport in ("rdma", "emulated")
+
+
+def _cables(config: Config) -> list[rdma.Cable]:
+    if _uses_verbs(config):
+        return rdma.cables(config)
+    pairs = linked_pairs(config)
+    return [rdma.Cable(wire, (low, high), ("link", "link")) for wire, low, high in pairs]
+
+
+def _examine_cable(
+    channel: Channel, config: Config, cable: rdma.Cable, links: Links, patience: float
+) -> Report:
+    action: Callable[[], Report] = dict  # the other ranks have nothing to report
+    if config.rank in cable.ranks:
+        link = links[cable.wire, cable.peer(config.rank)]
+        bulk = _uses_verbs(config) and rdma_probe.has_bulk(link)
+        leads = config.rank == cable.ranks[0]
+        action = partial(doctor_cable.examine, link, leads=leads, bulk=bulk, patience=patience)
+    findings = channel.agree(action)
+    there, back = (findings[rank] for rank in cable.ranks)
+    problems = dict.fromkeys(end["problem"] for end in (there, back) if end["problem"])
+    return {
+        "ranks": cable.ranks,
+        "devices": cable.devices,
+        "queue_pairs": {
+            lane: {
+                "round_trip_us": there[lane]["round_trip_us"],
+                "bytes_per_second": [end[lane]["sent_bytes_per_second"] for end in (there, back)],
+            }
+            for lane in ("base", "bulk")
+            if lane in there and lane in back
+        },
+        "problems": [text if str(cable) in text else f"{cable}: {text}" for text in problems],
+    }
+
+
+def _print_report(report: Report, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(report, indent=2))
+        return
+    host = report["hosts"][0]
+    print(f"jaccl {host['jaccl']}, Python {host['python']}, {host['system']}")
+    if report["cables"]:
+        print(f"transport: {report['transport'] or 'shm or tcp'}; timed from Python")
+        print_table(_COLUMNS, [row for cable in report["cables"] for row in _rows(cable)])
+    else:
+        print_devices(host["devices"])
+    _print_problems(report)
+    if not report["problems"]:
+        print("No problem found.")
+
+
+def _print_problems(report: Report) -> None:
+    sys.stdout.flush()
+    for problem in report["problems"]:
+        print(f"jaccl doctor: {problem}", file=sys.stderr)
+
+
+def _rows(cable: Report) -> list[list[str]]:
+    ends = [f"rank {cable['ranks'][end]} {cable['devices'][end]}" for end in (0, 1)]
+    if cable["problems"]:
+        return [[*ends, "-", "-", "-", "-", "FAILED"]]
+    rows = []
+    for lane, figures in cable["queue_pairs"].items():
+        rates = [f"{rate / 1e9:.3f}" for rate in figures["bytes_per_second"]]
+        rows.append([*ends, lane, f"{figures['round_trip_us']:.1f}", *rates, "exact"])
+    return rows

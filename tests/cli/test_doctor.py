@@ -1,0 +1,141 @@
+import contextlib
+import functools
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from support.meetings import in_thread, results
+from support.rdma_pairs import emulated_links, verbs_library
+
+from jaccl import _shared_memory
+from jaccl._cli import doctor_cable, doctor_host, main
+from jaccl._fabric import LIBRARY, Fabric, faults
+
+CABLES = [[None, ["rdma_en2", "rdma_en3"]], [["a", "b"], None]]
+
+
+@pytest.fixture
+def host_with(monkeypatch):
+    """Puts doctor's child process on an emulated host with these faults."""
+    with contextlib.ExitStack() as stack:
+
+        def make(*troubles):
+            descriptor = _shared_memory.create(0)
+            stack.callback(os.close, descriptor)
+            stack.enter_context(Fabric.create(descriptor, CABLES, faults=troubles))
+            stack.enter_context(verbs_library(LIBRARY))
+            monkeypatch.setenv("JACCL_FABRIC_FD", str(descriptor))
+            monkeypatch.setenv("JACCL_FABRIC_HOST", "0")
+            start = functools.partial(subprocess.Popen, pass_fds=[descriptor])
+            monkeypatch.setattr(subprocess, "Popen", start)
+
+        yield make
+
+
+def under_launcher(size, transport, *flags, launcher_flags=(), status=0):
+    jaccl = [sys.executable, "-m", "jaccl"]
+    launcher = [*jaccl, "run", "-n", str(size), "--transport", transport, *launcher_flags, "--"]
+    done = subprocess.run(
+        [*launcher, *jaccl, "doctor", *flags], capture_output=True, text=True, timeout=100
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return [line.split(maxsplit=1)[1] for line in done.stdout.splitlines()]
+
+
+def examine_both_ends(ends, patience=10):
+    examine = functools.partial(doctor_cable.examine, bulk=True, patience=patience)
+    return results(
+        [in_thread(functools.partial(examine, end, leads=end is ends[0])) for end in ends]
+    )
+
+
+def test_a_healthy_host_passes(host_with, capsys):
+    host_with()
+    assert main(["doctor"]) == 0
+    output = capsys.readouterr().out
+    assert "rdma_en3  ACTIVE" in output
+    assert output.endswith("No problem found.\n")
+
+
+def test_queue_pairs_that_are_used_up_are_found(host_with, capsys):
+    host_with(faults.BusyQueuePairs(0, 1, 0, count=9), faults.BusyQueuePairs(0, 1, 1))
+    assert main(["doctor", "--json"]) == 1
+    report = json.loads(capsys.readouterr().out)
+    assert "Only one queue pair is free" in report["hosts"][0]["devices"][0]["hint"]
+    [problem] = report["problems"]
+    assert problem.startswith("rdma_en3: ibv_create_qp failed with error 16")
+
+
+def test_a_library_that_hangs_is_given_up_on(tmp_path, monkeypatch, capsys):
+    os.mkfifo(tmp_path / "never")
+    monkeypatch.setattr(doctor_host, "DEADLINE_SECONDS", 0.5)
+    with verbs_library(str(tmp_path / "never")):
+        assert main(["doctor"]) == 1
+    assert "gave no answer in 0.5 s" in capsys.readouterr().err
+
+
+def test_a_child_that_crashes_is_reported(tmp_path, monkeypatch, capsys):
+    crash = tmp_path / "python"
+    crash.write_text("#!/bin/sh\necho last words >&2\nexit 3\n")
+    crash.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(crash))
+    assert main(["doctor"]) == 1
+    assert "crashed with status 3. last words" in capsys.readouterr().err
+
+
+def test_under_a_launcher_the_report_has_both_queue_pairs_of_every_cable():
+    report = json.loads("\n".join(under_launcher(3, "emulated", "--json")))
+    assert (len(report["hosts"]), report["problems"]) == (3, [])
+    assert [cable["ranks"] for cable in report["cables"]] == [[0, 1], [0, 2], [1, 2]]
+    for cable in report["cables"]:
+        assert list(cable["queue_pairs"]) == ["base", "bulk"]
+
+
+@pytest.mark.thorough
+def test_a_cluster_that_cannot_connect_still_gets_its_report(tmp_path):
+    device_file = tmp_path / "devices.json"
+    device_file.write_text('[[null, "absent0"], ["absent1", null]]')
+    lines = under_launcher(2, "rdma", "--json", launcher_flags=["--devices", device_file], status=1)
+    [problem] = json.loads("\n".join(lines))["problems"]
+    assert "rank 0 cannot use absent0" in problem
+    assert "rank 1 cannot use absent1" in problem
+
+
+@pytest.mark.thorough
+def test_other_transports_get_the_same_table():
+    *_, row, verdict = under_launcher(2, "shm")
+    assert row.startswith("rank 0 link  rank 1 link  base")
+    assert row.endswith("exact")
+    assert verdict == "No problem found."
+
+
+def test_figures_never_beat_the_cable(monkeypatch):
+    monkeypatch.setattr(doctor_cable, "_ROUND_TRIPS", 5)
+    monkeypatch.setattr(doctor_cable, "_STREAM_FRAMES", 32)
+    with emulated_links(bandwidth=2e8, latency=0.001) as ends:
+        for findings in examine_both_ends(ends):
+            for lane in ("base", "bulk"):
+                assert findings[lane]["round_trip_us"] >= 2000
+                assert 0 < findings[lane]["sent_bytes_per_second"] <= 2e8
+
+
+def test_a_cable_that_loses_a_message_is_a_problem_at_both_ends():
+    with emulated_links(faults=[faults.Drop(0, 1, 50)]) as ends:
+        sender, receiver = examine_both_ends(ends, patience=0.5)
+    assert "lost" in receiver["problem"]
+    assert "nothing moved" in sender["problem"]
+
+
+def test_a_cable_that_changes_data_is_a_problem():
+    class Garbling:
+        def __init__(self, link):
+            self.try_receive, self.pump, self._send = link.try_receive, link.pump, link.try_send
+
+        def try_send(self, payload):
+            return self._send(payload[::-1] if len(payload) == 8192 else payload)
+
+    with emulated_links() as (first, second):
+        _, receiver = examine_both_ends([Garbling(first), second], patience=1)
+    assert receiver["problem"] == "a frame of 8192 bytes arrived with other contents"
