@@ -18,6 +18,7 @@ from support.meetings import meet
 KINDS = ["UC"] if sys.platform == "darwin" else ["UC", "RC"]
 
 
+@functools.cache
 def real_devices():
     """The matrix of the device file that JACCL_TEST_DEVICES names, or None."""
     path = os.environ.get("JACCL_TEST_DEVICES")

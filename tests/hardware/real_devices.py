@@ -1,0 +1,65 @@
+"""Tests that need real RDMA devices, so pytest collects this file only when it is named.
+
+JACCL_TEST_DEVICES is the device file. All its devices are this host's, unless JACCL_TEST_RANK and
+JACCL_TEST_COORDINATOR make this host one rank of a cluster that runs these tests on every host.
+"""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.rdma_pairs import KINDS, real_devices, real_pair
+
+import jaccl
+from jaccl._transports.rdma_probe import has_bulk
+
+DEVICES = real_devices()
+assert DEVICES, "set JACCL_TEST_DEVICES to the path of a device file"
+ONE_RANK = os.environ.get("JACCL_TEST_RANK")
+RANKS = [int(ONE_RANK)] if ONE_RANK else range(len(DEVICES))
+
+
+def coordinator():
+    if ONE_RANK:
+        return os.environ["JACCL_TEST_COORDINATOR"]
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+def test_real_devices_are_listed_as_ready():
+    found = {device.name: device for device in jaccl.devices()}
+    assert jaccl.is_available()
+    for name in (name for rank in RANKS for cell in DEVICES[rank] for name in cell):
+        assert found[name].port_state is jaccl.PortState.ACTIVE
+        assert found[name].hint is None
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_real_collectives_are_exact_and_a_killed_peer_is_named(kind):
+    victim = len(DEVICES) - 1
+    script = [sys.executable, Path(__file__).with_name("rank.py"), os.environ["JACCL_TEST_DEVICES"]]
+    address = coordinator()
+    with contextlib.ExitStack() as stack:
+        processes = {}
+        for rank in RANKS:
+            command = [*script, str(rank), address, kind]
+            process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+            processes[rank] = stack.enter_context(process)
+            stack.callback(process.kill)
+        for rank, process in processes.items():
+            lines = process.communicate(timeout=600)[0].splitlines()
+            verdict = [] if rank == victim else [f"PeerLostError for ranks [{victim}]"]
+            assert lines == ["the collectives are exact", *verdict]
+            assert process.returncode == (-signal.SIGKILL if rank == victim else 0)
+
+
+if not ONE_RANK:
+
+    def test_real_bulk_queue_pairs_pass_their_check():
+        with real_pair("UC") as ends:
+            assert all(map(has_bulk, ends))
