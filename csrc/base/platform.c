@@ -2,6 +2,7 @@
 
 #include <assert.h>
 #include <errno.h>
+#include <netinet/tcp.h>
 #include <sched.h>
 #include <signal.h>
 #include <sys/socket.h>
@@ -46,6 +47,10 @@ static int condition_wait(struct jaccl_bell *bell, uint64_t timeout_ns) {
 int jaccl_socket_silence(int descriptor) {
     int on = 1;
     return setsockopt(descriptor, SOL_SOCKET, SO_NOSIGPIPE, &on, sizeof on);
+}
+
+void jaccl_socket_unpace(int descriptor) {
+    (void)descriptor;
 }
 
 bool jaccl_socket_owes_bytes(int descriptor) {
@@ -93,6 +98,14 @@ static bool stays_on_this_host(int descriptor) {
     // What follows the family and the port is the address, in IPv4 and IPv6 alike.
     size_t skip = offsetof(struct sockaddr_in, sin_addr);
     return memcmp((char *)&ends[0] + skip, (char *)&ends[1] + skip, sizeof ends[0] - skip) == 0;
+}
+
+void jaccl_socket_unpace(int descriptor) {
+    static const char plain[] = "reno";
+    if (stays_on_this_host(descriptor)) {
+        // If this is refused, the connection is only slower.
+        (void)setsockopt(descriptor, IPPROTO_TCP, TCP_CONGESTION, plain, sizeof plain - 1);
+    }
 }
 
 bool jaccl_socket_owes_bytes(int descriptor) {

@@ -47,6 +47,9 @@ void jaccl_thread_join(pthread_t thread);
 // -1 with errno set.
 int jaccl_socket_silence(int descriptor);
 
+// Loopback cannot be congested, but a default such as BBR paces it with timers all the same.
+void jaccl_socket_unpace(int descriptor);
+
 // Whether a socket holds written bytes that a reset of the connection could still lose.
 bool jaccl_socket_owes_bytes(int descriptor);
 

@@ -22,6 +22,7 @@ struct attempt {
     unsigned source_count;
     const void *sources[JACCL_MAX_RANKS];
     void *room; // in the first target's link
+    bool room_is_optional;
 };
 
 static bool has_left(const struct attempt *attempt, unsigned peer) {
@@ -118,7 +119,10 @@ static void find_rooms(struct attempt *attempt) {
         unsigned peer = attempt->group->members[jaccl_ranks_pop(&ranks)];
         void *room = find_room(attempt, peer);
         attempt->waits_for |= room == NULL ? jaccl_rank_bit(peer) : 0;
-        attempt->room = attempt->room != NULL ? attempt->room : room;
+        if (attempt->room == NULL) {
+            attempt->room = room;
+            attempt->room_is_optional = attempt->wire->ports[peer].link->sends_from_anywhere;
+        }
     }
 }
 
@@ -157,16 +161,18 @@ static void move_data(const struct attempt *attempt) {
     char *output = step->targets & attempt->self ? call->output + step->out_offset : NULL;
     if (attempt->source_count > 1) {
         jaccl_kernel *kernel = step->completes ? call->final_kernel : call->partial_kernel;
+        bool fills_room = attempt->room != NULL &&
+                          (output == NULL || call->bypass_cache || !attempt->room_is_optional);
         kernel(&(struct jaccl_combination){
             .sources = attempt->sources,
             .source_count = attempt->source_count,
             .divisor = attempt->group->layout.size,
             .bytes = step->bytes,
             .target = output != NULL ? output : attempt->room,
-            .second_target = output != NULL ? attempt->room : NULL,
+            .second_target = output != NULL && fills_room ? attempt->room : NULL,
             .bypass_cache = output != NULL && call->bypass_cache,
         });
-        send_frames(attempt, attempt->room);
+        send_frames(attempt, fills_room ? attempt->room : output);
         return;
     }
     const void *source = attempt->sources[0];

@@ -72,9 +72,10 @@ struct jaccl_link_operations {
 // The first member of each transport's own structure.
 struct jaccl_link {
     const struct jaccl_link_operations *operations;
-    unsigned peer;   // its world rank
-    int descriptor;  // for a forked child to close, or -1
-    bool needs_pump; // output is held back until somebody pumps
+    unsigned peer;            // its world rank
+    int descriptor;           // for a forked child to close, or -1
+    bool needs_pump;          // output is held back until somebody pumps
+    bool sends_from_anywhere; // a payload costs no less for lying in the reserved room
 
     // Set by whichever operation finds the failure; `peek` then gives nothing more. A peer that
     // hangs up is JACCL_PEER_LOST, set only once all that it sent has been released. A failed link

@@ -289,6 +289,7 @@ static int configure(int descriptor) {
         setsockopt(descriptor, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on) != 0) {
         return -1;
     }
+    jaccl_socket_unpace(descriptor);
     return jaccl_socket_silence(descriptor);
 }
 
@@ -305,6 +306,7 @@ struct jaccl_link *jaccl_tcp_open(int descriptor, unsigned peer, const char *nam
     link->base.operations = &operations;
     link->base.peer = peer;
     link->base.descriptor = descriptor;
+    link->base.sends_from_anywhere = true;
     link->send_flags = send_flags;
     link->owner = getpid();
     jaccl_text_append(link->base.name, sizeof link->base.name, "%s", name);

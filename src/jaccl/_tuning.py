@@ -33,6 +33,7 @@ class Tuning:
 BY_TRANSPORT = {
     "rdma": Tuning(),
     "emulated": Tuning(),
-    "shm": Tuning(crossing_bytes=8 * KIB, pair_bytes=16 * KIB),
-    "tcp": Tuning(crossing_bytes=64 * KIB, pair_bytes=1024 * KIB),
+    "shm": Tuning(crossing_bytes=8 * KIB, pair_bytes=48 * KIB),
+    # A full frame would spill a few bytes into a third 64 KiB segment.
+    "tcp": Tuning(tile_bytes=128 * KIB - 256, crossing_bytes=64 * KIB, pair_bytes=512 * KIB),
 }

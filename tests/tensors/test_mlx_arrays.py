@@ -2,10 +2,10 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from support import needs
 
 import jaccl
 from jaccl import testing
-from support import needs
 
 mx = needs.module("mlx.core")
 

@@ -5,10 +5,10 @@ import warnings
 import ml_dtypes
 import numpy as np
 import pytest
+from support import needs
 
 import jaccl
 from jaccl import _foreign, testing
-from support import needs
 
 torch = needs.module("torch")
 
