@@ -86,7 +86,7 @@ def test_a_multiprocessing_worker_that_raises_is_named(unconnected):
         rank.start("connect().barrier()")
     for rank in ranks.without(1):
         # Newer Pythons no longer show the exception to what runs at a worker's exit.
-        with pytest.raises((AbortedError, PeerLostError), match="rank 1 .*exited") as caught:
+        with pytest.raises((AbortedError, PeerLostError), match=r"rank 1 .*exited") as caught:
             rank.result()
         assert caught.value.ranks == [1]
 

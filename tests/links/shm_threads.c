@@ -1,37 +1,8 @@
 // Two threads stream frames of every kind through one shared-memory link, first one way and then
 // both ways. Under ThreadSanitizer this checks the orderings that x86 would forgive.
-#include <sys/mman.h>
-
-#include "base/memory.h"
 #include "base/platform.h"
 #include "links/shm.h"
 #include "support/check.h"
-
-// A sanitizer knows memory by its address, so both ends must get the same mapping. These stand in
-// for base/memory.c.
-static void *mapping;
-
-void *jaccl_map(size_t bytes, int descriptor, size_t offset) {
-    (void)descriptor;
-    (void)offset;
-    if (mapping == NULL) {
-        mapping = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
-        CHECK(mapping != MAP_FAILED, "%zu bytes", bytes);
-    }
-    return mapping;
-}
-
-void jaccl_unmap(void *memory, size_t bytes) {
-    CHECK(memory == mapping && bytes == jaccl_shm_pair_bytes(), "%zu bytes", bytes);
-}
-
-void *jaccl_allocate(size_t bytes) {
-    return malloc(bytes);
-}
-
-void jaccl_free(void *memory) {
-    free(memory);
-}
 
 struct end {
     struct jaccl_link *link;

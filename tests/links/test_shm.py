@@ -124,6 +124,6 @@ def test_a_link_that_cannot_be_is_refused(descriptor, offset, rank, peer, cause)
 
 
 def test_two_threads_exchange_frames_exactly(tmp_path):
-    sources = ["tests/links/shm_threads.c", "csrc/links/shm.c"]
+    sources = ["tests/links/shm_threads.c", "tests/support/shared_mappings.c", "csrc/links/shm.c"]
     program = c_programs.build(tmp_path, *sources, "csrc/base/failure.c", "csrc/base/platform.c")
     assert c_programs.run(program, 20_000) == "20000 frames each way\n"

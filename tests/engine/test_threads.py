@@ -1,0 +1,17 @@
+import pytest
+from support import c_programs
+
+SOURCES = [
+    *("tests/engine/threads.c", "tests/support/shared_mappings.c", "csrc/engine/**/*.c"),
+    *("csrc/links/shm.c", "csrc/base/failure.c", "csrc/base/platform.c"),
+]
+SCENARIOS = [
+    *("mix calls", "abort in mid-transfer", "skip a call", "disagree"),
+    *("close with calls running", "need a leaver"),
+]
+
+
+def test_ranks_as_threads_get_exact_results_or_the_right_error(tmp_path):
+    program = c_programs.build(tmp_path, *SOURCES)
+    for scenario in SCENARIOS:
+        assert c_programs.run(program, scenario) == f"played {scenario}\n"
