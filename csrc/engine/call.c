@@ -19,6 +19,16 @@ static struct jaccl_stream *stream_of(const struct jaccl_call *call) {
     return &group->streams[1 + 2 * peer + (operation == JACCL_RECEIVE)];
 }
 
+static bool should_bypass_cache(const struct jaccl_call *call) {
+    enum jaccl_operation operation = call->request.operation;
+    bool joins = operation == JACCL_ALL_GATHER || operation == JACCL_GATHER;
+    bool reads_input =
+        operation != JACCL_RECEIVE && operation != JACCL_BROADCAST && operation != JACCL_SCATTER;
+    // In place, each line has just been read, so writing it through the cache is free.
+    return call->stated_bytes * (joins ? call->group->layout.size : 1) >= BYPASS_CACHE_BYTES &&
+           !(reads_input && call->input == call->output);
+}
+
 static void prepare(struct jaccl_call *call) {
     bool message = call->request.operation >= JACCL_SEND;
     // A barrier has no buffers, but even an empty copy needs valid pointers.
@@ -36,7 +46,7 @@ static void prepare(struct jaccl_call *call) {
                   (message ? JACCL_MESSAGES : JACCL_COLLECTIVES),
         .kind = JACCL_FRAME_DATA,
     };
-    call->bypass_cache = call->stated_bytes >= BYPASS_CACHE_BYTES && call->input != call->output;
+    call->bypass_cache = should_bypass_cache(call);
     if (call->dtype < JACCL_DTYPE_COUNT) {
         enum jaccl_dtype dtype = (enum jaccl_dtype)call->dtype;
         call->final_kernel = jaccl_kernel_find(dtype, call->reduction);
