@@ -30,11 +30,13 @@ struct watch {
     bool moved; // some call did, since the last tick
 };
 
-// Its sequence number shows a lost frame, so one also follows soon after any data.
+// Its sequence number shows a lost frame, so one also follows soon after any data, and after a
+// farewell: a peer that missed that would wait for it long after this rank has gone.
 static void keep_alive(const struct watch *watch, struct jaccl_wire *wire,
                        struct jaccl_port *port) {
     bool sent_data = port->traffic.frames_sent != port->frames_at_keep_alive;
-    if (!(watch->keep_alive_due || (sent_data && watch->check_due)) ||
+    bool unconfirmed = sent_data || jaccl_port_sent(port, JACCL_FRAME_FAREWELL);
+    if (!(watch->keep_alive_due || (unconfirmed && watch->check_due)) ||
         jaccl_port_received(port, JACCL_FRAME_FAREWELL)) {
         return;
     }
