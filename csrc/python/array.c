@@ -3,6 +3,7 @@
 #define NPY_NO_DEPRECATED_API NPY_1_25_API_VERSION
 #define NPY_TARGET_VERSION NPY_1_25_API_VERSION
 #include <numpy/arrayobject.h>
+#include <stdlib.h>
 
 #include "engine/kernels/kernels.h"
 
@@ -109,6 +110,20 @@ int jaccl_py_array_describe(struct jaccl_py_state *state, PyObject *object,
     return jaccl_py_dtype_code(state, array->dtype, &array->code);
 }
 
+// Whether a step along `axis` clears all that the axes with shorter steps span. Slicing and
+// transposing keep this true.
+static bool steps_clear(PyArrayObject *numpy, int axis) {
+    Py_ssize_t step = labs(PyArray_STRIDE(numpy, axis));
+    Py_ssize_t span = PyArray_ITEMSIZE(numpy);
+    for (int other = 0; other < PyArray_NDIM(numpy); other++) {
+        Py_ssize_t other_step = labs(PyArray_STRIDE(numpy, other));
+        if (other != axis && other_step <= step) {
+            span += other_step * (PyArray_DIM(numpy, other) - 1);
+        }
+    }
+    return step >= span;
+}
+
 int jaccl_py_array_require_writable(const struct jaccl_py_array *array) {
     PyArrayObject *numpy = (PyArrayObject *)array->object;
     if (!PyArray_ISWRITEABLE(numpy)) {
@@ -116,9 +131,9 @@ int jaccl_py_array_require_writable(const struct jaccl_py_array *array) {
         return -1;
     }
     for (int axis = 0; !array->plain && array->bytes > 0 && axis < array->dimensions; axis++) {
-        if (array->lengths[axis] > 1 && PyArray_STRIDE(numpy, axis) == 0) {
+        if (array->lengths[axis] > 1 && !steps_clear(numpy, axis)) {
             PyErr_SetString(PyExc_ValueError,
-                            "out is a broadcast view, whose elements share memory");
+                            "out's elements may share memory, as in a broadcast view or a window");
             return -1;
         }
     }
@@ -198,6 +213,10 @@ PyObject *jaccl_py_dtype_from(PyObject *object) {
     }
     if (dtype == NULL) {
         PyErr_SetString(PyExc_TypeError, "dtype must not be None");
+    } else if (PyDataType_ELSIZE(dtype) == 0 || PyDataType_HASSUBARRAY(dtype)) {
+        PyErr_Format(PyExc_TypeError,
+                     "no array has the dtype %R: it needs a size, and no shape of its own", dtype);
+        Py_CLEAR(dtype);
     }
     return (PyObject *)dtype;
 }
