@@ -4,6 +4,7 @@ import argparse
 import collections
 import faulthandler
 import gc
+import logging
 import multiprocessing
 import sys
 import time
@@ -22,6 +23,7 @@ def seed_range(text):
 
 def work(options, seeds, current, results):
     gc.freeze()  # so that looking for a leak does not walk through every module
+    logging.disable()  # the planned faults cause warnings
     outcomes = collections.Counter()
     for seed in seeds:
         current.value = seed

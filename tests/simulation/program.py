@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from support import model
 from support.calls import COLLECTIVES, REDUCING, ROOTED, Collective, Part
+from support.ranks import PROFILES, devices
 
 from jaccl import _native, _topology
 from jaccl._tuning import Choice, Tuning
 
-PROFILES = ["26.2", "26.3", "27"]
 COLLECTIVE_STREAM = "collectives"
 
 _FRAME_BYTES = _native.MAX_PAYLOAD_BYTES
@@ -66,10 +66,8 @@ class Program:
 
     @property
     def devices(self):
-        return [
-            [[f"rdma_{peer}_{cable}" for cable in range(count)] for peer, count in enumerate(row)]
-            for row in self.counts
-        ]
+        pairs = itertools.combinations(range(self.size), 2)
+        return devices(self.size, {(a, b): self.counts[a][b] for a, b in pairs})
 
     def _cable(self):
         ranks = self.random.sample(range(self.size), self.size)

@@ -5,10 +5,10 @@ import os
 import threading
 import time
 from pathlib import Path
-from unittest import mock
+
+from support import ranks
 
 from jaccl import _native, testing
-from jaccl._transports import rdma_probe
 from simulation import faults
 from simulation.program import Program
 from simulation.script import Player
@@ -34,8 +34,7 @@ def run(mode, seed):
     trial = kind(program)
     held = _held()
     try:
-        with _shorter_probe(program.random):
-            errors = _play(program, trial, quirks, seed)
+        errors = _play(program, trial, quirks, seed)
         _judge(trial, errors)
         _require_released(held)
     except BaseException as error:
@@ -44,19 +43,11 @@ def run(mode, seed):
     return kind.__name__, errors[0].kind.__name__ if errors else "exact"
 
 
-def _shorter_probe(random):
-    """Filling every bulk queue pair would take most of a seed's time, so only some seeds do."""
-    whole = rdma_probe._frame_count
-    most = random.choice([1] * 16 + [2, 2, 1 + _native.RDMA_BULK_SLOTS])
-    return mock.patch.object(rdma_probe, "_frame_count", lambda link: min(whole(link), most))
-
-
 def _play(program, trial, quirks, seed):
     all_ended = threading.Barrier(program.size, timeout=faults.LONG_TIMEOUT)
     all_started = threading.Barrier(program.size, timeout=faults.LONG_TIMEOUT)
 
     def play(world):
-        program.tuning.apply(world._world)
         world.timeout = trial.timeout
         player = Player(world.rank(), {program.world: world})
         try:
@@ -71,8 +62,10 @@ def _play(program, trial, quirks, seed):
         return player.errors
 
     started = time.monotonic()
-    errors_by_rank = testing.run(
+    errors_by_rank = ranks.run(
         play,
+        tuning=program.tuning,
+        probe_frames=program.random.choice([1] * 16 + [2, 2, 1 + _native.RDMA_BULK_SLOTS]),
         devices=program.devices,
         topology="ring" if program.prefer_ring else "mesh",
         profile=program.profiles,
