@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from jaccl import _lifetime, _native, _rendezvous, _shared_memory, _tuning
+from jaccl import _environment, _lifetime, _native, _rendezvous, _shared_memory, _tuning
 from jaccl._config import Config, Options
 from jaccl._group import Group
 from jaccl._rendezvous import Channel
@@ -21,10 +21,11 @@ _SPINS = 200
 
 @dataclass(frozen=True)
 class Host:
-    """What `jaccl.testing` provides for a rank, in place of what it would find or make itself."""
+    """What is provided for a rank, in place of what it would find or make itself."""
 
     listener: socket.socket | None = None
     fabric: "emulated.Fabric | None" = None
+    profile: str = _environment.DEFAULT_PROFILE  # of the fabric that is made if there is none
 
 
 def connect(config: Config, options: Options, host: Host | None = None) -> Group:
@@ -58,7 +59,7 @@ def _meet(config: Config, options: Options, host: Host) -> Iterator[tuple[Channe
         if config.size == 1:
             links = {}
         elif transport == "emulated":
-            links = emulated.connect(channel, config, options, host.fabric)
+            links = emulated.connect(channel, config, options, host.fabric, host.profile)
         else:
             module = {"rdma": rdma, "shm": shm, "tcp": tcp}[transport]
             links = module.connect(channel, config, options)

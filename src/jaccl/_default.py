@@ -76,7 +76,8 @@ def init(
         if all_gather_factory is not None:
             side_channel = _rendezvous.adapt_factory(all_gather_factory, config.rank, config.size)
         options = _environment.read_options(timeout, key, side_channel)
-        default.group = _connect.connect(config, options)
+        host = _connect.Host(profile=_environment.read_profile())
+        default.group = _connect.connect(config, options, host)
         default.configured = found is not None
         default.inherited = False
         default.settings = explicit | {"timeout": options.timeout, "key": options.key_bytes}

@@ -10,6 +10,7 @@ from jaccl import _config
 from jaccl._config import Config, Options, blame
 from jaccl._device_file import read_file
 from jaccl._errors import ConfigError
+from jaccl._fabric._library import PROFILES
 
 T = TypeVar("T")
 Environment = Mapping[str, str]
@@ -24,6 +25,9 @@ TRANSPORT = ("JACCL_TRANSPORT",)
 TIMEOUT = ("JACCL_TIMEOUT", "NUVEC_DISTRIBUTED_TIMEOUT")
 KEY = ("JACCL_KEY", "NUVEC_DISTRIBUTED_KEY")
 BULK = ("JACCL_BULK",)
+PROFILE = ("JACCL_EMULATED_PROFILE",)
+
+DEFAULT_PROFILE = "26.3"
 
 # Each launcher's names for the rank and for the size. A launcher comes before those that are
 # used to start it.
@@ -111,6 +115,11 @@ def read_options(
     return Options(timeout, key, side_channel, bulk)
 
 
+def read_profile(environment: Environment = os.environ) -> str:
+    """The version of macOS that the emulated transport is to behave as."""
+    return _read(environment, PROFILE, _profile) or DEFAULT_PROFILE
+
+
 def _find(environment: Environment, names: tuple[str, ...]) -> _Variable | None:
     for name in names:
         if name in environment:
@@ -190,6 +199,12 @@ def _seconds(text: str) -> float:
     except ValueError:
         raise ConfigError(f"the timeout must be a number of seconds, not {text!r}") from None
     return _config.check_timeout(seconds)
+
+
+def _profile(text: str) -> str:
+    if text not in PROFILES:
+        raise ConfigError(f"it must be one of {', '.join(PROFILES)}, not {text!r}")
+    return text
 
 
 def _switch(text: str) -> bool:

@@ -73,9 +73,10 @@ def dlpack_dtype(code: int, bits: int, lanes: int) -> np.dtype[Any]:
     if name in _BUILT_IN:
         return np.dtype(name)
     try:
-        return np.dtype(getattr(importlib.import_module("ml_dtypes"), name))
+        scalar: type[np.generic] = getattr(importlib.import_module("ml_dtypes"), name)
     except (ImportError, AttributeError):
         return _STAND_INS[name]
+    return np.dtype(scalar)
 
 
 @_cached
@@ -105,7 +106,13 @@ def recipe(library: int, dtype: np.dtype[Any]) -> tuple[Callable[[Any], Any], ob
 
 
 def export_tensor(tensor: Any, as_output: bool) -> object:
-    """A DLPack capsule for a tensor that the exchange table could not show, or the reason."""
+    """A DLPack capsule for a tensor that the exchange table could not show."""
+    check_tensor(tensor, as_output)
+    return tensor.detach().resolve_conj().resolve_neg().__dlpack__()
+
+
+def check_tensor(tensor: Any, as_output: bool) -> None:
+    """Raise, with the remedy, unless the tensor has elements in CPU memory."""
     torch = sys.modules["torch"]
     if _is_wrapper(type(tensor)):
         raise TypeError(
@@ -135,7 +142,6 @@ def export_tensor(tensor: Any, as_output: bool) -> object:
         raise TypeError("the tensor has no memory: calls cannot be traced or mapped") from error
     if tensor.numel() > 0 and not has_memory:
         raise ValueError("the tensor's storage has been freed, or was never allocated")
-    return tensor.detach().resolve_conj().resolve_neg().__dlpack__()
 
 
 def _is_wrapper(kind: Any) -> bool:

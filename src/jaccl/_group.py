@@ -107,7 +107,7 @@ class Group(_native.Group):
         mine = [color is not None, 0 if color is None else _int64(color, "color")]
         mine.append(_int64(key, "key") if _int64(key, "key") >= 0 else self.rank())
         # The child exists first, since a quicker rank may send to it as soon as this call ends.
-        child = Group(self._world, self._config, self._transport, self._root or self)
+        child = self._child()
         row = np.array([[*mine, child._number]], np.int64)
         rows = self.all_gather(row, timeout=timeout).tolist()
 
@@ -116,25 +116,36 @@ class Group(_native.Group):
             if rows[rank][0]:
                 ranks_by_color.setdefault(rows[rank][1], []).append(rank)
         # Every rank checks every color, so that all raise or none does.
-        cablings = {each: self._cable(each, ranks) for each, ranks in ranks_by_color.items()}
+        cablings = {
+            each: self._cable(f"split: the ranks {sorted(ranks)} of color {each}", ranks)
+            for each, ranks in ranks_by_color.items()
+        }
         if color is None:
             return None
         ranks = ranks_by_color[mine[1]]
         members = [self._members[rank] for rank in ranks]
         numbers = [rows[rank][3] for rank in ranks]
-        digest = hashlib.blake2b(repr((members, numbers)).encode(), digest_size=8).digest()
-        child._join(int.from_bytes(digest) | 1, members, numbers, cablings[mine[1]])
+        child._join_as_child(members, numbers, cablings[mine[1]])
         child.timeout = self.timeout
         return child
 
-    def _cable(self, color: int, ranks: list[int]) -> Cabling:
+    def _child(self) -> "Group":
+        return Group(self._world, self._config, self._transport, self._root or self)
+
+    def _join_as_child(
+        self, members: Sequence[int], numbers: Sequence[int], cabling: Cabling
+    ) -> None:
+        digest = hashlib.blake2b(repr((members, numbers)).encode(), digest_size=8).digest()
+        self._join(int.from_bytes(digest) | 1, members, numbers, cabling)
+
+    def _cable(self, subject: str, ranks: list[int]) -> Cabling:
         members = tuple(self._members[rank] for rank in ranks)
         try:
             return _sub_cabling(self._config.cabling, members, self._config.ring)
         except ConfigError as error:
             cut_off = [ranks[index] for index in error.ranks]
             raise ConfigError(
-                f"split: the ranks {sorted(ranks)} of color {color} are not connected among "
+                f"{subject} are not connected among "
                 f"themselves ({sorted(cut_off)} cannot reach the rest), and nothing is relayed "
                 "through other ranks. Split along the cables, or add a cable",
                 [self._members[rank] for rank in cut_off],

@@ -70,6 +70,10 @@ def _ending_exception() -> BaseException | None:
     return getattr(sys, "last_value", None)
 
 
+def close_at_exit() -> None:
+    _close_all(_ending_exception())
+
+
 def _close_all(error: BaseException | None) -> None:
     worlds = tuple(_open)
     for world in worlds:
@@ -112,5 +116,5 @@ def _forsake_all() -> None:
         _open.pop().forsake()
 
 
-atexit.register(lambda: _close_all(_ending_exception()))
+atexit.register(close_at_exit)
 os.register_at_fork(after_in_child=_forsake_all)

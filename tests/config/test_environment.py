@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import jaccl
 from jaccl import Config, ConfigError, Options
 from jaccl._environment import read_config, read_options
 
@@ -126,3 +127,11 @@ def test_a_wrong_option_names_its_variable(text):
     with pytest.raises(ConfigError, match=f"^{text.partition('=')[0]}: ") as caught:
         read_options(environment=variables(text))
     assert "secret" not in str(caught.value)
+
+
+def test_a_wrong_emulated_profile_is_refused_by_init_and_unseen_by_init_with(monkeypatch):
+    monkeypatch.setenv("JACCL_EMULATED_PROFILE", "28")
+    with pytest.raises(ConfigError, match=r"JACCL_EMULATED_PROFILE: .*26.2, 26.3, 27, not '28'"):
+        jaccl.init()
+    with jaccl.init_with(jaccl.Config(0, transport="emulated")) as world:
+        assert world.size() == 1

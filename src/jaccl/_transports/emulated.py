@@ -12,14 +12,14 @@ __all__ = ["Fabric", "connect"]
 
 
 def connect(
-    channel: Channel, config: Config, options: Options, fabric: Fabric | None = None
+    channel: Channel, config: Config, options: Options, fabric: Fabric | None, profile: str
 ) -> Links:
     """This rank's links. Without a `fabric`, rank 0 makes one that is cabled as `config` says."""
     if fabric is not None:
         release = fabric.darwin_release(config.rank)
         return rdma.connect(channel, config, options, library=LIBRARY, darwin_release=release)
 
-    descriptor = _shared_memory.share(channel, options, lambda: _create(config))
+    descriptor = _shared_memory.share(channel, options, lambda: _create(config, profile))
     try:
         fabric = Fabric.attach(descriptor)
     finally:
@@ -28,15 +28,15 @@ def connect(
         fabric.keep_for_devices()
         fabric.enter(config.rank)
         try:
-            return connect(channel, config, options, fabric)
+            return connect(channel, config, options, fabric, profile)
         finally:
             fabric.leave()
 
 
-def _create(config: Config) -> int:
+def _create(config: Config, profile: str) -> int:
     descriptor = _shared_memory.create(0)
     try:
-        Fabric.create(descriptor, config.devices or ()).close()
+        Fabric.create(descriptor, config.devices or (), profile=profile).close()
     except BaseException:
         os.close(descriptor)
         raise

@@ -1,0 +1,30 @@
+"""Importing this registers "jaccl" as a backend of `torch.distributed`, for CPU tensors.
+
+import jaccl.torch
+
+torch.distributed.init_process_group("jaccl")
+"""
+
+from typing import Any
+
+import torch.distributed as dist
+
+from jaccl.torch import _joining
+from jaccl.torch._process_group import ProcessGroup
+
+__all__ = ["ProcessGroup"]
+
+
+def _create(request: Any, options: object) -> ProcessGroup:
+    if options is not None:
+        raise ValueError("the jaccl backend takes no pg_options: it reads the environment")
+    members = list(request.global_ranks_in_group)  # empty for the default group
+    timeout = request.timeout.total_seconds()
+    default = dist.group.WORLD
+    if members and isinstance(default, ProcessGroup):
+        return ProcessGroup(_joining.form(default._place, request.store, members, timeout))
+    rank, size = request.group_rank, request.group_size
+    return ProcessGroup(_joining.connect(request.store, rank, size, members, timeout))
+
+
+dist.Backend.register_backend("jaccl", _create, extended_api=True, devices=["cpu"])

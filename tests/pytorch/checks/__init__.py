@@ -1,0 +1,26 @@
+"""What rank.py runs. Each check takes the rank and the size, which is 4."""
+
+from . import collectives, failures, training, works
+
+_EMULATED = {"JACCL_TRANSPORT": "emulated", "JACCL_EMULATED_PROFILE": "27"}
+# The variables; and the transport, topology and Darwin release that they must give.
+SETTINGS = {
+    "shm": ({}, "shm", "mesh", None),
+    "macos27": (_EMULATED, "emulated", "mesh", (27, 0)),
+    "macos27-ring": (_EMULATED | {"JACCL_RING": "1"}, "emulated", "ring", (27, 0)),
+    "store-only": ({"JACCL_TRANSPORT": "tcp"}, "tcp", "mesh", None),
+}
+
+
+def _checks_of(*modules):
+    return [
+        function
+        for module in modules
+        for name, function in vars(module).items()
+        if name.startswith("check_")
+    ]
+
+
+EVERYWHERE = _checks_of(collectives, training)
+ONCE = _checks_of(works)
+SPOILING = _checks_of(failures)  # each leaves its group failed

@@ -1,0 +1,118 @@
+"""Asynchronous work, and calls that are refused and leave the group usable."""
+
+import time
+import weakref
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import jaccl
+
+from .collectives import block, poisoned, same
+
+MOMENT = timedelta(milliseconds=20)
+
+
+def check_work_returns_at_once_and_completes_by_itself(rank, size):
+    x = torch.full((1 << 20,), rank + 1.0)
+    if rank == 0:
+        work = dist.all_reduce(x, async_op=True)
+        future = work.get_future()
+        assert not work.is_completed()
+        assert not future.done()
+        with pytest.raises(TimeoutError):
+            work.wait(MOMENT)
+        for peer in range(1, size):
+            dist.send(torch.zeros(1), peer)
+        deadline = time.monotonic() + 60
+        while not future.done() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        assert future.value()[0] is x
+        assert work.is_success()
+    else:
+        dist.recv(torch.zeros(1), 0)
+        dist.all_reduce(x)
+    same(x, torch.full_like(x, 10))
+
+
+def check_a_pending_receive_holds_up_no_other_future(rank, size):
+    received = poisoned()
+    message = dist.irecv(received, rank ^ 1).get_future()
+    same(dist.all_reduce(torch.ones(1), async_op=True).get_future().wait(), [torch.tensor([4.0])])
+    dist.send(block(rank), rank ^ 1)
+    same(message.wait(), [block(rank ^ 1)])
+
+
+def check_a_barrier_completes_the_work_before_it(rank, size):
+    with torch.inference_mode():
+        outputs = [poisoned() for _ in range(size)]
+    dist.all_gather(outputs, block(rank), async_op=True)
+    dist.barrier()
+    same(outputs, [block(each) for each in range(size)])
+
+
+def check_finished_work_lets_go_of_its_tensors(rank, size):
+    x = block(rank)
+    watcher = weakref.ref(x)
+    dist.all_reduce(x, async_op=True).get_future().wait()
+    del x
+    deadline = time.monotonic() + 60
+    dist.barrier()
+    while watcher() is not None and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert watcher() is None
+
+
+def check_what_is_not_supported_is_named(rank, size):
+    x = torch.ones(4, dtype=torch.int32)
+    for name in ("BAND", "BOR", "BXOR"):
+        with pytest.raises(NotImplementedError, match=f"ReduceOp.{name}"):
+            dist.all_reduce(x, getattr(dist.ReduceOp, name))
+    with pytest.raises(NotImplementedError, match="PREMUL_SUM"):
+        dist.all_reduce(x.float(), dist._make_nccl_premul_sum(2.0))
+    with pytest.raises(NotImplementedError, match="any source"):
+        dist.recv(x)
+
+
+def check_bad_arguments_leave_the_group_usable(rank, size):
+    x = torch.ones(4)
+    with pytest.raises(TypeError, match="to_dense"):
+        dist.all_reduce(x.to_sparse())
+    with pytest.raises(TypeError, match="meta"):
+        dist.send(x.to("meta"), rank ^ 1, tag=1)
+    with pytest.raises(ValueError, match="3 tensors for 4 ranks"):
+        dist.all_gather([x] * 3, x)
+    with pytest.raises(ValueError, match="does not fit"):
+        dist.all_gather([x] * 4, x[:2])
+    with pytest.raises(ValueError, match="shape"):
+        dist.all_gather_single(torch.ones(15), x)
+    with pytest.raises(ValueError, match="cannot be split"):
+        dist.all_to_all_single(x, x, [1, 1, 1, 2], [1] * 4)
+    dist.all_reduce(x)
+    same(x, torch.full_like(x, size))
+
+
+def check_an_absent_member_of_a_new_group_is_named(rank, size):
+    if rank == 1:
+        with pytest.raises(jaccl.PeerTimeoutError, match="rank 3 did not join") as caught:
+            dist.new_group([1, 3], MOMENT, use_local_synchronization=True)
+        assert caught.value.ranks == [3]
+    dist.barrier()
+
+
+def check_jaccl_and_gloo_groups_live_in_each_others_worlds(rank, size):
+    """Last, since it replaces the default group."""
+    for backend in ("gloo", "jaccl"):
+        group = dist.new_group([1, 2, 3], backend=backend)
+        if rank > 0:
+            x = block(rank)
+            dist.all_reduce(x, group=group)
+            same(x, block(1) + block(2) + block(3))
+        dist.barrier()
+        if backend == "gloo":
+            dist.destroy_process_group()
+            store, _, _ = next(dist.rendezvous("env://"))
+            store = dist.PrefixStore("second", store)
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=size)

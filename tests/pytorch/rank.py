@@ -1,0 +1,61 @@
+"""One rank of test_backend.py's job. Importing PyTorch is slow, so one job runs every check.
+
+It lists them in a file named for its rank, in the folder it is given, and fails if one does.
+"""
+
+import os
+import sys
+from datetime import timedelta
+from pathlib import Path
+from unittest import mock
+
+import torch.distributed as dist
+from checks import EVERYWHERE, ONCE, SETTINGS, SPOILING
+
+import jaccl.torch
+from jaccl._transports import rdma
+
+
+def start(setting):
+    variables, transport, kind, release = SETTINGS[setting]
+    with (
+        mock.patch.dict(os.environ, variables),
+        mock.patch.object(rdma, "connect", wraps=rdma.connect) as connect,
+        # All that differs between machines is that ranks meet over the store alone.
+        mock.patch.object(
+            jaccl.torch._joining, "_shared_memory", wraps=jaccl._shared_memory
+        ) as near,
+    ):
+        if transport == "tcp":
+            near.same_machine.return_value = False
+        dist.init_process_group("jaccl", timeout=timedelta(seconds=60))
+    group = dist.group.WORLD.group
+    assert (group.transport, group.topology.kind) == (transport, kind)
+    assert release is None or connect.call_args.kwargs["darwin_release"] == release
+
+
+def main():
+    report = Path(sys.argv[1], os.environ["RANK"])
+
+    def run(setting, check):
+        # Before the check, which may end this process on purpose.
+        with report.open("a") as file:
+            print(f"{setting}/{check.__name__}", file=file)
+        try:
+            check(dist.get_rank(), dist.get_world_size())
+        except BaseException as error:
+            error.add_note(f"in the setting {setting}")
+            raise
+
+    for setting in SETTINGS:
+        start(setting)
+        for check in EVERYWHERE + (ONCE if setting == "shm" else []):
+            run(setting, check)
+        dist.destroy_process_group()
+    for check in SPOILING:
+        start("shm")
+        run("shm", check)
+        dist.destroy_process_group()
+
+
+main()
