@@ -115,7 +115,8 @@ def _random_name() -> str:
 
 
 def _open_nameless() -> int:
-    if sys.platform == "linux":
+    # A Python built against an old C library, as conda's is, lacks it even on Linux.
+    if sys.platform == "linux" and hasattr(os, "memfd_create"):
         descriptor = os.memfd_create("jaccl")
         os.fchmod(descriptor, 0o600)
         return descriptor
