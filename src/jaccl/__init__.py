@@ -7,6 +7,7 @@
 `torch.distributed`.
 """
 
+from jaccl import _version
 from jaccl._config import Config, Options
 from jaccl._default import init, init_with
 from jaccl._device_file import parse_devices
@@ -48,9 +49,8 @@ from jaccl._functions import (
 from jaccl._group import Group
 from jaccl._native import Work
 from jaccl._topology import Topology
-from jaccl._version import VERSION
 
-__version__ = VERSION
+__version__ = _version.VERSION
 
 __all__ = [
     "AbortedError",

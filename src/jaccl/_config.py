@@ -35,6 +35,8 @@ class Config:
     "shm" or "tcp"; it stays None when there are no devices and the ranks' machines decide.
     """
 
+    __module__ = "jaccl"
+
     rank: int
     devices: Matrix | None
     size: int
@@ -105,6 +107,8 @@ class Options:
     coordinator: it takes this rank's bytes and returns every rank's, joined in rank order.
     `bulk=False` keeps to one queue pair a device.
     """
+
+    __module__ = "jaccl"
 
     timeout: float = 30.0
     key: bytes | str | None = field(default=None, repr=False)

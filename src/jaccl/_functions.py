@@ -19,11 +19,14 @@ def _as_function(name: str) -> Callable[..., Any]:
     method = getattr(Group, name)
     parameters = list(inspect.signature(method).parameters.values())[1:]
     count = sum(parameter.kind != _Parameter.KEYWORD_ONLY for parameter in parameters)
+    most = count + len(_ADDED)
 
     def take_added(group: Group | None = None, stream: object = None) -> Group:
         return group_or_default(group)
 
     def function(*arguments: Any, **keywords: Any) -> Any:
+        if len(arguments) > most:
+            raise TypeError(f"{name}() takes at most {most} positional arguments")
         added = {each.name: keywords.pop(each.name) for each in _ADDED if each.name in keywords}
         return method(take_added(*arguments[count:], **added), *arguments[:count], **keywords)
 

@@ -2,6 +2,8 @@ from collections.abc import Sequence
 from types import GenericAlias
 from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar, final
 
+from typing_extensions import disjoint_base
+
 MAX_PAYLOAD_BYTES: int
 
 def memory_held() -> int: ...
@@ -78,6 +80,7 @@ class Work(Generic[_T_co]):
     def __class_getitem__(cls, item: Any, /) -> GenericAlias: ...
 
 # A result is an array of x's library, `out`, or with `async_op` a Work.
+@disjoint_base
 class Group:
     timeout: float
     def __new__(cls, world: World, /, *arguments: object) -> Self: ...

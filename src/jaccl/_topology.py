@@ -25,6 +25,8 @@ class Topology:
     along the ring, and is in rank order for the other kinds.
     """
 
+    __module__ = "jaccl"
+
     kind: Literal["single", "mesh", "ring", "tree"]
     wires: int
     order: tuple[int, ...]
