@@ -64,6 +64,7 @@ def test_every_operation_is_measured_with_its_bus_factor():
     assert (rows["reduce"]["redop"], rows["gather"]["redop"]) == ("mean", "none")
 
 
+@pytest.mark.thorough
 def test_under_a_launcher_it_is_a_rank():
     text = output_of("run", "-n", "3", "--", *JACCL, "bench", "--transport", "tcp", *QUICK)
     assert "ranks 3, transport tcp" in text

@@ -50,7 +50,8 @@ def test_ranks_meet_through_mpi():
     assert lines == ["2 ranks on shm: [0 3 6 9]"]
 
 
-@pytest.mark.parametrize("victim", [1, pytest.param(0, marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("victim", [0, 1])
 def test_a_killed_rank_does_not_change_the_weights(victim, tmp_path):
     once = shlex.join(example("recover.py"))
     script = f"{once} --kill {victim} || {once}"
