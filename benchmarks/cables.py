@@ -116,6 +116,7 @@ def crossovers() -> str:
     statements = {"all-reduce": "w.all_sum(x, out=y)", "broadcast": "w.broadcast(x, out=y)"}
     trials = [
         ("all-reduce", 4, "mesh", (32 * KIB, 64 * KIB, 128 * KIB)),
+        ("all-reduce", 4, "ring", (64 * KIB, 96 * KIB, 128 * KIB)),
         ("all-reduce", 5, "ring", (16 * KIB, 32 * KIB, 64 * KIB)),
         ("broadcast", 4, "mesh", (64 * KIB, 128 * KIB, 256 * KIB)),
         ("broadcast", 5, "ring", (256 * KIB, 512 * KIB, MIB)),

@@ -57,7 +57,7 @@ def small() -> str:
 
 
 def time_passes(world: jaccl.Group, size: int) -> tuple[float, float]:
-    """Rank 0's CPU seconds in a call but outside verbs calls, and those of one copy of the array."""
+    """The CPU seconds of a call outside verbs calls, and those as a multiple of one copy."""
     names = checked_arrays(world, size)
     fabric = current.get().fabric
     fabric.time_calls()

@@ -96,6 +96,14 @@ static void find_sources(struct attempt *attempt) {
     }
 }
 
+static void use_partial_result(struct attempt *attempt) {
+    const struct jaccl_step *step = attempt->step;
+    bool own_was_first = (step->sources & (attempt->self - 1)) == 0;
+    bool own_is_first = step->partial == JACCL_PARTIAL_FIRST;
+    attempt->sources[own_is_first ? 1 : 0] = attempt->sources[own_was_first ? 1 : 0];
+    attempt->sources[own_is_first ? 0 : 1] = attempt->call->output + step->out_offset;
+}
+
 // Room for this step's frame to `peer`, or NULL.
 static void *find_room(const struct attempt *attempt, unsigned peer) {
     struct jaccl_wire *wire = attempt->wire;
@@ -232,6 +240,9 @@ static bool try_step(struct jaccl_wire *wire, const struct jaccl_call *call,
     task->waits_for = attempt.waits_for;
     if (attempt.waits_for != 0) {
         return false;
+    }
+    if (task->step.partial != JACCL_NO_PARTIAL) {
+        use_partial_result(&attempt);
     }
     move_data(&attempt);
     release_sources(&attempt);

@@ -110,7 +110,9 @@ static struct frame take_sources(unsigned self, unsigned cursor, const struct ja
     for (uint64_t sources = step->sources; sources != 0; count++) {
         unsigned source = jaccl_ranks_pop(&sources);
         const struct symbol *symbols = ranks[self].input + step->in_offset / ELEMENT_BYTES;
-        if (source == self) {
+        if (source == self && step->partial != JACCL_NO_PARTIAL) {
+            symbols = ranks[self].output + step->out_offset / ELEMENT_BYTES;
+        } else if (source == self) {
             EXPECT(step->in_offset + step->bytes <= trial.input_length * ELEMENT_BYTES);
         } else {
             struct queue *queue = &queues[source][self];
@@ -119,9 +121,16 @@ static struct frame take_sources(unsigned self, unsigned cursor, const struct ja
             queue->receiving_cursors |= 1U << cursor;
             symbols = frame->symbols;
         }
+        bool goes_first =
+            step->partial == (source == self ? JACCL_PARTIAL_FIRST : JACCL_PARTIAL_LAST);
         for (size_t index = 0; index < result.elements; index++) {
-            result.symbols[index] =
-                count == 0 ? symbols[index] : combine(result.symbols[index], symbols[index]);
+            struct symbol *total = &result.symbols[index];
+            if (count == 0) {
+                *total = symbols[index];
+            } else {
+                *total =
+                    goes_first ? combine(symbols[index], *total) : combine(*total, symbols[index]);
+            }
         }
     }
     for (size_t index = 0; index < result.elements; index++) {

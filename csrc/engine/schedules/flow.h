@@ -42,4 +42,14 @@ static inline size_t jaccl_span_tiles(struct jaccl_span span, size_t tile_bytes)
     return span.bytes <= tile_bytes ? 1 : (span.bytes + tile_bytes - 1) / tile_bytes;
 }
 
+// One cursor, with a round for each tile of the slice.
+static inline void jaccl_plan_tile_by_tile(struct jaccl_plan *plan, jaccl_schedule *schedule,
+                                           unsigned slots) {
+    plan->schedule = schedule;
+    plan->tiles = jaccl_span_tiles(plan->slice, plan->tile_bytes);
+    plan->rounds = plan->tiles;
+    plan->slots = slots;
+    plan->cursors = 1;
+}
+
 #endif

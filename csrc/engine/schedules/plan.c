@@ -6,6 +6,7 @@
 // so it is the same on every transport.
 enum {
     RING_LARGE_BYTES = 32 * 1024,
+    SQUARE_LARGE_BYTES = 96 * 1024,
     RING_ROOTED_LARGE_BYTES_PER_RANK = 160 * 1024,
     MESH_ROOTED_LARGE_BYTES = 256 * 1024,
 };
@@ -48,6 +49,9 @@ static size_t large_from_bytes(const struct jaccl_layout *layout, const struct j
                                enum jaccl_operation operation) {
     size_t size = layout->size;
     bool rooted = operation == JACCL_BROADCAST || operation == JACCL_REDUCE;
+    if (layout->topology == JACCL_RING && size == 4 && operation == JACCL_ALL_REDUCE) {
+        return SQUARE_LARGE_BYTES;
+    }
     if (layout->topology == JACCL_RING) {
         return rooted ? size * RING_ROOTED_LARGE_BYTES_PER_RANK : RING_LARGE_BYTES;
     }
@@ -94,11 +98,7 @@ void jaccl_plan_init(struct jaccl_plan *plan, const struct jaccl_layout *layout,
                       ? plan->slice.bytes >= large_from_bytes(layout, tuning, request->operation)
                       : tuning->choice == JACCL_ALWAYS_LARGE;
     if (request->operation >= JACCL_SEND) {
-        plan->schedule = message_step;
-        plan->tiles = jaccl_span_tiles(plan->slice, plan->tile_bytes);
-        plan->rounds = plan->tiles;
-        plan->slots = 1;
-        plan->cursors = 1;
+        jaccl_plan_tile_by_tile(plan, message_step, 1);
     } else if (layout->topology == JACCL_MESH) {
         jaccl_mesh_plan(plan);
     } else if (layout->topology == JACCL_RING) {

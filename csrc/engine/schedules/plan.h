@@ -75,6 +75,14 @@ struct jaccl_tuning {
     enum jaccl_choice choice;
 };
 
+// Whether a step's own source is a partial result in the output, and where that then goes among
+// two sources. Ranks that each finish the same sum must agree on the order of its halves.
+enum jaccl_partial {
+    JACCL_NO_PARTIAL,
+    JACCL_PARTIAL_FIRST,
+    JACCL_PARTIAL_LAST,
+};
+
 // Combine the sources in rank order, and give the result to the targets. This rank's own bit
 // means its input among the sources, and its output among the targets.
 struct jaccl_step {
@@ -83,6 +91,7 @@ struct jaccl_step {
     size_t in_offset;
     size_t out_offset;
     size_t bytes;
+    enum jaccl_partial partial;
     bool completes; // the reduction, so a mean divides here
 };
 

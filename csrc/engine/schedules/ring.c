@@ -1,7 +1,7 @@
 // Schedules that pass data round a ring. A large call sends half of it each way. Every hop works
 // on a batch of tiles, so that some cross the cable while others are computed.
 //
-// Rooted calls, and small all-reduces, treat the ring as a line and use the tree's schedules.
+// Rooted calls, and most small all-reduces, treat the ring as a line and use the tree's schedules.
 #include "engine/schedules/flow.h"
 
 #include <assert.h>
@@ -95,8 +95,32 @@ static bool all_to_all_step(const struct jaccl_plan *plan, const struct jaccl_cu
     return true;
 }
 
+// Four ranks need only two crossings: each adds with one neighbour, then with the other.
+static bool square_step(const struct jaccl_plan *plan, const struct jaccl_cursor *cursor,
+                        struct jaccl_step *step) {
+    const struct jaccl_layout *layout = plan->layout;
+    unsigned position = layout->position[layout->rank];
+    uint64_t self = jaccl_rank_bit(layout->rank);
+    uint64_t partner = jaccl_rank_bit(layout->order[position ^ 1U]);
+    uint64_t other = jaccl_rank_bit(layout->order[position ^ 3U]);
+    uint64_t sources[] = {self, self | partner, self | other};
+    uint64_t targets[] = {partner, self | other, self};
+    *step = jaccl_flow(plan, 0, jaccl_span_piece(plan->slice, plan->tile_bytes, cursor->round));
+    step->sources = sources[cursor->slot];
+    step->targets = targets[cursor->slot];
+    if (step->targets == self) {
+        step->partial = position < 2 ? JACCL_PARTIAL_FIRST : JACCL_PARTIAL_LAST;
+        step->completes = true;
+    }
+    return true;
+}
+
 void jaccl_ring_plan(struct jaccl_plan *plan) {
     enum jaccl_operation operation = plan->request.operation;
+    if (operation <= JACCL_ALL_REDUCE && !plan->large && plan->layout->size == 4) {
+        jaccl_plan_tile_by_tile(plan, square_step, 3);
+        return;
+    }
     bool exchanges = operation == JACCL_ALL_TO_ALL;
     bool circles = operation == JACCL_ALL_GATHER || operation == JACCL_REDUCE_SCATTER ||
                    (operation <= JACCL_ALL_REDUCE && plan->large);
