@@ -38,8 +38,8 @@ def jaccl_run(size, *options):
     return [sys.executable, "-m", "jaccl", "run", "-n", str(size), *options, "--", sys.executable]
 
 
-def launch(command, seconds=300, **variables):
-    """What the job printed. It must end well."""
+def launch(command, seconds=300, succeeds=True, **variables):
+    """What the job printed. Its exit status must be as `succeeds` says."""
     inherited = {
         name: value
         for name, value in os.environ.items()
@@ -62,5 +62,5 @@ def launch(command, seconds=300, **variables):
             finally:
                 launcher.kill()
             pytest.fail(f"the job did not end in {seconds} s:\n{output}")
-    assert launcher.returncode == 0, output
+    assert (launcher.returncode == 0) == succeeds, output
     return output
