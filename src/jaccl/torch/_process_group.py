@@ -1,8 +1,9 @@
 """The methods that `torch.distributed` calls, under the names of PyTorch's versions."""
 
+import functools
 import threading
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -28,6 +29,18 @@ _REDUCTIONS = {
 _COLLECTIVES = "collectives"
 
 
+def _also_unlisted(method: Callable[..., Work]) -> Callable[..., Work]:
+    """A group's own methods also take one tensor, or one list, in place of a list of them."""
+
+    @functools.wraps(method)
+    def call(self: "ProcessGroup", *arguments: object, **keywords: object) -> Work:
+        if any(isinstance(each, Tensor) for each in arguments):
+            arguments = tuple([x] if isinstance(x, Tensor | list) else x for x in arguments)
+        return method(self, *arguments, **keywords)
+
+    return call
+
+
 class ProcessGroup(dist.ProcessGroup):
     """What `init_process_group("jaccl")` and `new_group` give. Use it through PyTorch."""
 
@@ -47,6 +60,7 @@ class ProcessGroup(dist.ProcessGroup):
         """The `jaccl.Group` underneath, for its `topology`, `transport` and `stats()`."""
         return self._group
 
+    @_also_unlisted
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
         operation, op = self._begin(opts), _reduction(opts)
         for tensor in tensors:
@@ -55,18 +69,21 @@ class ProcessGroup(dist.ProcessGroup):
 
     allreduce_coalesced = allreduce
 
+    @_also_unlisted
     def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
         operation = self._begin(opts)
         for tensor in tensors:
             operation.start(self._group.broadcast, tensor, _root(opts), out=tensor)
         return self._end(operation, tensors)
 
+    @_also_unlisted
     def reduce(self, tensors: Tensors, opts: Any = None) -> Work:
         operation, op = self._begin(opts), _reduction(opts)
         for tensor in tensors:
             operation.start(self._group.reduce, tensor, _root(opts), op, out=tensor)
         return self._end(operation, tensors)
 
+    @_also_unlisted
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:
         operation = self._begin(opts)
         for each, mine in zip(outputs, inputs, strict=True):
@@ -93,6 +110,7 @@ class ProcessGroup(dist.ProcessGroup):
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
 
+    @_also_unlisted
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Work:
         operation, op = self._begin(opts), _reduction(opts)
         for output, each in zip(outputs, inputs, strict=True):
@@ -113,11 +131,13 @@ class ProcessGroup(dist.ProcessGroup):
     _reduce_scatter_base = reduce_scatter_single
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
+    @_also_unlisted
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any = None) -> Work:
         operation = self._begin(opts)
         operation.gather(_flatten(outputs), _only(inputs), _root(opts))
         return self._end(operation, _flatten(outputs))
 
+    @_also_unlisted
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Work:
         operation = self._begin(opts)
         operation.scatter(_only(outputs), _flatten(inputs), _root(opts))
@@ -231,8 +251,9 @@ class ProcessGroup(dist.ProcessGroup):
 
 
 def _reduction(opts: Any) -> str:
-    # A group's own methods also take the op in place of the options.
-    op = getattr(opts, "reduceOp", dist.ReduceOp.SUM if opts is None else opts)
+    # A group's own methods also take the op, or the root, in place of the options.
+    is_unsaid = opts is None or isinstance(opts, int)
+    op = dist.ReduceOp.SUM if is_unsaid else getattr(opts, "reduceOp", opts)
     kind = getattr(op, "op", op)
     if kind not in _REDUCTIONS:
         _unsupported(f"ReduceOp.{kind.name}", "it has SUM, AVG, PRODUCT, MIN and MAX")
@@ -240,7 +261,7 @@ def _reduction(opts: Any) -> str:
 
 
 def _root(opts: Any) -> int:
-    return 0 if opts is None else int(opts.rootRank)
+    return int(getattr(opts, "rootRank", opts or 0))
 
 
 def _flatten(lists: list[Tensors]) -> Tensors:

@@ -65,6 +65,18 @@ def check_finished_work_lets_go_of_its_tensors(rank, size):
     assert watcher() is None
 
 
+def check_a_groups_own_methods_take_single_tensors(rank, size):
+    group, x = dist.group.WORLD, block(rank, rows=size)
+    outputs = [poisoned(size) for _ in range(size)]
+    group.allgather(outputs, x).wait()
+    same(outputs, [block(each, rows=size) for each in range(size)])
+    group.allreduce(x, dist.ReduceOp.MAX).wait()
+    same(x, outputs[-1])
+    group.broadcast(x.fill_(rank), 2).wait()
+    group.reduce(x, 1).wait()
+    same(x, torch.full_like(x, 2 * size if rank == 1 else 2))
+
+
 def check_what_is_not_supported_is_named(rank, size):
     x = torch.ones(4, dtype=torch.int32)
     for name in ("BAND", "BOR", "BXOR"):
@@ -74,6 +86,8 @@ def check_what_is_not_supported_is_named(rank, size):
         dist.all_reduce(x.float(), dist._make_nccl_premul_sum(2.0))
     with pytest.raises(NotImplementedError, match="any source"):
         dist.recv(x)
+    with pytest.raises(NotImplementedError, match="coalescing by device"):
+        dist.group.WORLD._start_coalescing(x.device)
 
 
 def check_bad_arguments_leave_the_group_usable(rank, size):
