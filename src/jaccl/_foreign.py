@@ -108,7 +108,10 @@ def recipe(library: int, dtype: np.dtype[Any]) -> tuple[Callable[[Any], Any], ob
 def export_tensor(tensor: Any, as_output: bool) -> object:
     """A DLPack capsule for a tensor that the exchange table could not show."""
     check_tensor(tensor, as_output)
-    return tensor.detach().resolve_conj().resolve_neg().__dlpack__()
+    plain = tensor.detach().resolve_conj().resolve_neg()
+    if plain.element_size() == 1:
+        plain = plain.view(sys.modules["torch"].uint8)  # older versions cannot export float8
+    return plain.__dlpack__()
 
 
 def check_tensor(tensor: Any, as_output: bool) -> None:

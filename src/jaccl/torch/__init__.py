@@ -27,4 +27,9 @@ def _create(request: Any, options: object) -> ProcessGroup:
     return ProcessGroup(_joining.connect(request.store, rank, size, members, timeout))
 
 
-dist.Backend.register_backend("jaccl", _create, extended_api=True, devices=["cpu"])
+def _register() -> None:
+    """Also the entry point by which PyTorch 2.14 and later find the backend without an import."""
+    dist.Backend.register_backend("jaccl", _create, extended_api=True, devices=["cpu"])
+
+
+_register()

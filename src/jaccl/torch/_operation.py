@@ -66,6 +66,10 @@ class Operation:
             out = self._joined_output(outputs)
         self.start(self._group.gather, mine.reshape(-1), root, out=out)
 
+    def gather_single(self, output: Tensor, mine: Tensor, root: int) -> None:
+        out = self._flat_output(output) if root == self._group.rank() else None
+        self.start(self._group.gather, mine.reshape(-1), root, out=out)
+
     def scatter(self, output: Tensor, inputs: Sequence[Tensor], root: int) -> None:
         source = out = self._flat_output(output)
         if root == self._group.rank():

@@ -137,6 +137,11 @@ class ProcessGroup(dist.ProcessGroup):
         operation.gather(_flatten(outputs), _only(inputs), _root(opts))
         return self._end(operation, _flatten(outputs))
 
+    def gather_single(self, output: Tensor, mine: Tensor, opts: Any = None) -> Work:
+        operation = self._begin(opts)
+        operation.gather_single(output, mine, _root(opts))
+        return self._end(operation, [output])
+
     @_also_unlisted
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Work:
         operation = self._begin(opts)
@@ -189,6 +194,14 @@ class ProcessGroup(dist.ProcessGroup):
 
     def merge_remote_group(self, *arguments: object, **keywords: object) -> NoReturn:
         _unsupported("merge_remote_group", "initialize a larger process group")
+
+    def new_window(self, *arguments: object, **keywords: object) -> NoReturn:
+        _unsupported("one-sided windows", "use send and recv")
+
+    def reconfigure(self, *arguments: object, **keywords: object) -> NoReturn:
+        _unsupported("reconfigure", "destroy the process group, and initialize another")
+
+    get_reconfigure_handle = reconfigure
 
     def _start_coalescing(self, device: torch.device) -> NoReturn:
         _unsupported("coalescing by device", "leave the device out")

@@ -7,6 +7,9 @@ import torch.distributed as dist
 import jaccl
 
 same = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
+# Older versions of PyTorch have other names for these.
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 def block(rank, other=0, rows=2):
@@ -65,7 +68,7 @@ def check_all_gather(rank, size, call):
         call(dist.all_gather, outputs, block(rank, rows=rows[rank]))
         same(outputs, [block(each, rows=rows[each]) for each in range(size)])
     for output in (poisoned(2 * size), torch.empty(size, 2, 3)):
-        call(dist.all_gather_single, output, block(rank))
+        call(all_gather_single, output, block(rank))
         same(output.reshape(-1, 3), torch.cat([block(each) for each in range(size)]))
 
 
@@ -78,7 +81,7 @@ def check_reduce_scatter(rank, size, call):
         call(dist.reduce_scatter, output, inputs)
         same(output, expected)
     output = torch.empty(2, 3)
-    call(dist.reduce_scatter_single, output, torch.cat(inputs), dist.ReduceOp.AVG)
+    call(reduce_scatter_single, output, torch.cat(inputs), dist.ReduceOp.AVG)
     same(output, expected / size)
 
 
@@ -88,6 +91,9 @@ def check_gather_and_scatter(rank, size, call):
         outputs = [poisoned() for _ in range(size)] if rank == root else None
         call(dist.gather, block(rank), outputs, root)
         same(outputs, [block(each) for each in range(size)] if rank == root else None)
+        joined = poisoned(2 * size) if rank == root else torch.empty(0)
+        dist.group.WORLD.gather_single(joined, block(rank), root).wait()
+        same(joined, torch.cat(outputs) if rank == root else torch.empty(0))
         output = poisoned()
         inputs = [block(root, each) for each in range(size)] if rank == root else None
         call(dist.scatter, output, inputs, root)
@@ -123,10 +129,10 @@ def check_coalesced_calls(rank, size):
             dist.all_reduce(each)
     with dist._coalescing_manager():
         for index, each in enumerate(gathered):
-            dist.all_gather_single(each, block(rank, index))
+            all_gather_single(each, block(rank, index))
     with dist._coalescing_manager():
         for index, each in enumerate(parts):
-            dist.reduce_scatter_single(each, block(rank, index, size))
+            reduce_scatter_single(each, block(rank, index, size))
     by_rank = [[poisoned(), poisoned()] for _ in range(size)]
     dist.group.WORLD.allgather_coalesced(by_rank, [block(rank), block(rank, 1)]).wait()
     for index in range(2):
@@ -185,5 +191,7 @@ def check_new_groups_use_the_worlds_links(rank, size):
             dist.destroy_process_group(group)
     if rank % 2 and world.topology.kind == "ring":
         with pytest.raises(jaccl.ConfigError, match=r"new_group: the ranks \[1, 3\] are not conn"):
-            dist.new_group([1, 3], use_local_synchronization=True)
+            dist.new_group([1, 3])
+    else:
+        dist.new_group([1, 3])
     dist.barrier()

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import jaccl
 
-from .collectives import block, poisoned, same
+from .collectives import all_gather_single, block, poisoned, same
 
 MOMENT = timedelta(milliseconds=20)
 
@@ -101,7 +101,7 @@ def check_bad_arguments_leave_the_group_usable(rank, size):
     with pytest.raises(ValueError, match="does not fit"):
         dist.all_gather([x] * 4, x[:2])
     with pytest.raises(ValueError, match="shape"):
-        dist.all_gather_single(torch.ones(15), x)
+        all_gather_single(torch.ones(15), x)
     with pytest.raises(ValueError, match="cannot be split"):
         dist.all_to_all_single(x, x, [1, 1, 1, 2], [1] * 4)
     dist.all_reduce(x)
@@ -111,8 +111,10 @@ def check_bad_arguments_leave_the_group_usable(rank, size):
 def check_an_absent_member_of_a_new_group_is_named(rank, size):
     if rank == 1:
         with pytest.raises(jaccl.PeerTimeoutError, match="rank 3 did not join") as caught:
-            dist.new_group([1, 3], MOMENT, use_local_synchronization=True)
+            dist.new_group([1, 3], MOMENT)
         assert caught.value.ranks == [3]
+    else:
+        dist.new_group([1])
     dist.barrier()
 
 
