@@ -229,6 +229,8 @@ class ProcessGroup(dist.ProcessGroup):
             _unsupported(f"tensors on {device}", "pass tensor.cpu()")
         return self
 
+    get_backend = _get_backend
+
     # PyTorch keeps a group's name in its compiled backends, of which this has none.
     def _set_group_name(self, name: str) -> None:
         self._name = name
