@@ -13,8 +13,20 @@ WAITS = {
 }
 
 
+def start_and_await_call(rank, code):
+    """A signal that came before the call had begun would be none of the library's business."""
+    rank.run("""
+        def tell(calls=world.stats()["calls"]):
+            while world.stats()["calls"] == calls:
+                time.sleep(0.005)
+            print("in a call", file=sys.stderr, flush=True)
+        threading.Thread(target=tell, daemon=True).start()
+    """)
+    rank.start(code)
+    rank.await_stderr("in a call")
+
+
 def interrupt(rank):
-    time.sleep(0.1)  # for it to reach its call
     sent_at = rank.signal(SIGINT)
     outcome = rank.outcome()
     assert type(outcome.error) is KeyboardInterrupt
@@ -25,7 +37,8 @@ def interrupt(rank):
 @pytest.mark.parametrize("wait", WAITS)
 def test_ctrl_c_in_a_call_aborts_the_others(connected, transport, side_channel, wait):
     ranks = connected(transport, side_channel=side_channel)
-    ranks.start(WAITS[wait])
+    ranks.without(1).start(WAITS[wait])
+    start_and_await_call(ranks[1], WAITS[wait])
     messages = ranks.without(1).errors(AbortedError, [1], by=interrupt(ranks[1]) + 1)
     assert all("rank 1 was interrupted" in message for message in messages)
     ranks.run("world.close(); world = connect(); check_sum(world)")
@@ -52,10 +65,8 @@ def test_ctrl_c_in_init_aborts_the_others(unconnected, transport, victim):
         jaccl._connect._assemble = assemble_and_tell
     """)
     ranks.start("connect()")
-    deadline = time.monotonic() + 20
-    while not all("assembling" in rank.stderr() for rank in ranks.without(2)):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    for rank in ranks.without(2):
+        rank.await_stderr("assembling")
     ranks.without(victim, 2).errors(AbortedError, [victim], by=interrupt(ranks[victim]) + 1)
 
 
@@ -64,11 +75,18 @@ def test_ctrl_c_after_the_last_round_of_init_aborts_the_others(
     unconnected, transport, side_channel, victim
 ):
     ranks = unconnected(transport, side_channel=side_channel)
-    ranks[victim].run("jaccl._lifetime.track = lambda world: time.sleep(30)")
+    ranks[victim].run("""
+        def dawdle(world):
+            print("about to start", file=sys.stderr, flush=True)
+            for _ in range(3000):
+                time.sleep(0.01)
+        jaccl._lifetime.track = dawdle
+    """)
     ranks.start("world = connect()")
     others = ranks.without(victim)
     others.results()
     others.start("world.barrier()")
+    ranks[victim].await_stderr("about to start")
     others.errors(AbortedError, [victim], by=interrupt(ranks[victim]) + 1)
 
 
@@ -86,8 +104,8 @@ def test_abort_from_another_thread_ends_every_call(connected, transport, side_ch
 def test_what_a_signal_handler_raises_reaches_the_caller(connected, transport):
     ranks = connected(transport)
     ranks[2].run("signal.signal(signal.SIGTERM, lambda *_: {}['preempted'])")
-    ranks.start(WAITS["blocking"])
-    time.sleep(0.1)
+    ranks.without(2).start(WAITS["blocking"])
+    start_and_await_call(ranks[2], WAITS["blocking"])
     ranks.without(2).errors(AbortedError, [2], by=ranks[2].signal(SIGTERM) + 1)
     with pytest.raises(KeyError, match="preempted"):
         ranks[2].result()
@@ -96,7 +114,7 @@ def test_what_a_signal_handler_raises_reaches_the_caller(connected, transport):
 def test_a_signal_handler_that_returns_leaves_the_call_alone(connected, transport):
     ranks = connected(transport, 2)
     ranks[0].run("seen = []; signal.signal(signal.SIGTERM, lambda *_: seen.append(world.stats()))")
-    ranks[0].start("check_sum(world)")
+    start_and_await_call(ranks[0], "check_sum(world)")
     ranks[0].signal(SIGTERM)
     time.sleep(0.1)
     ranks[1].start("check_sum(world)")
@@ -107,8 +125,8 @@ def test_a_signal_handler_that_returns_leaves_the_call_alone(connected, transpor
 def test_a_signal_handler_can_close_the_group_of_the_call_it_interrupts(connected, transport):
     ranks = connected(transport, 2)
     ranks[1].run("signal.signal(signal.SIGTERM, lambda *_: world.close())")
-    ranks.start("world.recv((), 'int8', 1 - rank)")
-    time.sleep(0.1)
+    ranks[0].start("world.recv((), 'int8', 1)")
+    start_and_await_call(ranks[1], "world.recv((), 'int8', 0)")
     ranks.without(1).errors(PeerLostError, [1], by=ranks[1].signal(SIGTERM) + 1)
     with pytest.raises(ValueError, match="closed"):
         ranks[1].result()
@@ -116,6 +134,6 @@ def test_a_signal_handler_can_close_the_group_of_the_call_it_interrupts(connecte
 
 def test_ctrl_c_ends_a_close_that_waits(connected, transport):
     ranks = connected(transport, 2)
-    ranks[0].start("world.barrier(async_op=True); world.close()")
     ranks[1].start("world.recv((), 'int8', 0)")
+    start_and_await_call(ranks[0], "world.barrier(async_op=True); world.close()")
     ranks.without(0).errors(AbortedError, [0], by=interrupt(ranks[0]) + 1)

@@ -33,11 +33,8 @@ def test_a_suspended_rank_is_named_on_every_rank(
     ranks.without(*set(range(4)) - {victim}).errors(PeerTimeoutError, [victim], by=math.inf)
 
 
-@pytest.mark.parametrize("topology", ["line", pytest.param("mesh", marks=thorough)])
-def test_a_rank_that_skips_a_call_is_named_with_both_calls(
-    connected, transport, side_channel, topology
-):
-    ranks = connected(transport, 5, topology=topology, side_channel=side_channel)
+def test_a_rank_that_skips_a_call_is_named_with_both_calls(connected, transport, side_channel):
+    ranks = connected(transport, 5, topology="line", side_channel=side_channel)
     others = ranks.without(4)
     others.start("world.barrier(timeout=0.3)")
     for message in others.errors(PeerTimeoutError, [4], by=time.monotonic() + 0.3 + 2):

@@ -109,6 +109,12 @@ class Rank:
     def stderr(self):
         return self._log.read_text()
 
+    def await_stderr(self, text):
+        deadline = time.monotonic() + PATIENCE
+        while text not in self.stderr():
+            assert time.monotonic() < deadline, f"a rank never said {text!r}\n{self.stderr()}"
+            time.sleep(0.002)
+
     def close(self):
         if self._status is None:
             # With its children. macOS refuses if all of them are dead.
