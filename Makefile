@@ -14,12 +14,29 @@ TIDY_FLAGS = -std=c11 -Wall -Wextra -D_GNU_SOURCE -D_DARWIN_C_SOURCE -Icsrc -Ite
 	-isystem "$$($(LINT)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
 	-isystem "$$($(LINT)/python -c 'import numpy; print(numpy.get_include())')"
 
+ADDRESS_TESTS ?= tests/engine tests/links tests/collectives tests/tensors/test_protocols.py \
+	$(addprefix tests/failures/test_,cables.py forking.py interrupts.py leaving.py starting.py)
+THREAD_TESTS ?= tests/engine/test_threads.py tests/links/test_shm.py \
+	tests/collectives/test_async.py tests/failures/test_cables.py
+FUZZ_SECONDS ?= 60
+
+.PHONY: sanitize-address sanitize-thread fuzz
 .PHONY: build test demo lint lint-python lint-c format clean
 
 build: $(VENV)/built
 
 test: build
 	$(BIN)/python -m pytest -n 3 -q $(PYTEST_FLAGS)
+
+sanitize-address: build
+	tests/sanitizers/run address $(BIN)/python $(ADDRESS_TESTS) $(PYTEST_FLAGS)
+
+sanitize-thread: build
+	tests/sanitizers/run thread $(BIN)/python $(THREAD_TESTS) $(PYTEST_FLAGS)
+
+fuzz: build
+	JACCL_TEST_FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/python -m pytest -q -rP --thorough \
+		-o faulthandler_timeout=0 tests/fuzz
 
 demo: build
 	$(BIN)/jaccl run -n 4 --transport emulated -- $(BIN)/python examples/train.py

@@ -46,4 +46,4 @@ def test_no_input_breaks_a_receiver(target, monkeypatch):
         [program, *options], capture_output=True, text=True, timeout=seconds + 90, check=False
     )
     assert done.returncode == 0, done.stderr[-6000:]
-    print(target, *done.stderr.splitlines()[-2:])
+    print(target, done.stderr.splitlines()[-1])
