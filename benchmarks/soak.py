@@ -7,19 +7,20 @@ is 1 if anything has grown.
 
 import argparse
 import contextlib
-import functools
 import gc
 import os
+import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 import jaccl
-from jaccl import _native, testing
+from jaccl import _native
 
 TRANSPORTS = ("shm", "tcp", "emulated")
 CALLS_IN_A_ROUND = 10
@@ -102,13 +103,26 @@ def open_and_close(turn: int) -> None:
         world.all_sum(SMALL[1:] if turn % 5 == 2 and odd_one else SMALL)
 
 
-def soak(step: Callable[[int], None], count: int, _: jaccl.Group) -> tuple[Usage, Usage]:
+def soak(step: Callable[[int], None], count: int, variables: dict[str, str]) -> list[Usage]:
+    os.environ.update(variables)
     for turn in range(int(count * WARM_UP_SHARE)):
         step(turn)
     before = measure()
     for turn in range(count):
         step(turn)
-    return before, measure()
+    after = measure()
+    jaccl.init().close()
+    return [before, after]
+
+
+def run_ranks(step: Callable[[int], None], count: int, transport: str) -> list[list[Usage]]:
+    # Not with jaccl.testing.run, whose fabric would remember every cycle's objects until it ends.
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    job = {"JACCL_SIZE": "2", "JACCL_COORDINATOR": address, "JACCL_TRANSPORT": transport}
+    with ProcessPoolExecutor(2) as pool:
+        ranks = [pool.submit(soak, step, count, job | {"JACCL_RANK": rank}) for rank in "01"]
+        return [rank.result() for rank in ranks]
 
 
 def main() -> None:
@@ -124,8 +138,7 @@ def main() -> None:
     grown = []
     for transport in options.transport or TRANSPORTS:
         for phase, (step, count) in phases.items():
-            work = functools.partial(soak, step, count)
-            ranks = testing.run(work, transport=transport, processes=True)
+            ranks = run_ranks(step, count, transport)
             growth = {
                 name: max(after[name] - before[name] for before, after in ranks)
                 for name in ranks[0][0]

@@ -229,7 +229,7 @@ static struct jaccl_group *make_group(struct jaccl_world *world, enum jaccl_topo
     struct jaccl_layout layout;
     jaccl_layout_init(&layout, topology, size, world->rank / stride, world->wire_count, order,
                       parents);
-    jaccl_group_form(group, stride == 1 ? 0 : 1 + members[0], &layout, members, numbers);
+    jaccl_group_form(group, stride == 1 ? 0 : 1 + world->rank % stride, &layout, members, numbers);
     return group;
 }
 
