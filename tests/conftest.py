@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -55,3 +56,9 @@ def no_launcher(monkeypatch):
     for name in list(os.environ):
         if name.startswith(("JACCL_", "MLX_", "NUVEC_")) and not name.startswith("JACCL_TEST_"):
             monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_garbage():
+    """Keeps another module's groups from being freed in a test that counts allocations."""
+    gc.collect()

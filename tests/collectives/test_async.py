@@ -15,6 +15,7 @@ from support.calls import COLLECTIVES, Collective
 
 import jaccl
 from jaccl import _native
+from jaccl._tuning import BY_TRANSPORT
 
 WINDOW_FRAMES = 16
 # More than a window and a link hold together, so that sending it must wait for the receiver.
@@ -225,7 +226,7 @@ def test_no_more_than_a_window_of_early_frames_is_set_aside(transport):
         for _ in range(19):
             world.barrier()
         (link,) = world.stats()["links"]
-        assert link["bytes_received"] == WINDOW_FRAMES * _native.MAX_PAYLOAD_BYTES
+        assert link["bytes_received"] == WINDOW_FRAMES * BY_TRANSPORT[transport].tile_bytes
         assert _native.memory_held() - before <= WINDOW_FRAMES + 1  # and the next barrier's
         world.barrier()
         for salt in range(2):

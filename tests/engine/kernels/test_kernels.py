@@ -172,8 +172,8 @@ def test_sums_on_and_beside_every_tie_round_to_nearest(check, name):
 def test_every_instruction_set_of_this_processor_is_used(program):
     found = c_programs.run(program).split()
     assert found[-1] == "portable"
-    # The tests are emulated only to run them as aarch64.
-    if "JACCL_TEST_RUNNER" in os.environ or platform.machine() in ("aarch64", "arm64"):
+    emulated = "aarch64" in os.environ.get("JACCL_TEST_RUNNER", "")
+    if emulated or platform.machine() in ("aarch64", "arm64"):
         assert found == ["neon", "portable"]
     elif platform.system() == "Linux":
         features = Path("/proc/cpuinfo").read_text().split()
