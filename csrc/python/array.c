@@ -94,8 +94,24 @@ int jaccl_py_dtype_code(struct jaccl_py_state *state, PyObject *dtype, uint32_t 
     return 0;
 }
 
+static int require_unmasked(PyObject *object) {
+    PyObject *module = PyImport_ImportModule("numpy.ma");
+    PyObject *answer = module ? PyObject_CallMethod(module, "isMaskedArray", "(O)", object) : NULL;
+    int result = answer == Py_False ? 0 : -1;
+    if (answer != NULL && result < 0) {
+        PyErr_SetString(PyExc_TypeError, "a masked array would lose its mask: give its filled(), "
+                                         "or its data and its mask in two calls");
+    }
+    Py_XDECREF(answer);
+    Py_XDECREF(module);
+    return result;
+}
+
 int jaccl_py_array_describe(struct jaccl_py_state *state, PyObject *object,
                             struct jaccl_py_array *array) {
+    if (!PyArray_CheckExact(object) && require_unmasked(object) < 0) {
+        return -1;
+    }
     PyArrayObject *numpy = (PyArrayObject *)object;
     array->object = object;
     array->dtype = (PyObject *)PyArray_DESCR(numpy);
