@@ -123,7 +123,11 @@ int jaccl_py_array_describe(struct jaccl_py_state *state, PyObject *object,
     for (int axis = 0; axis < array->dimensions; axis++) {
         array->bytes *= (size_t)array->lengths[axis];
     }
-    return jaccl_py_dtype_code(state, array->dtype, &array->code);
+    int result = jaccl_py_dtype_code(state, array->dtype, &array->code);
+    // Not the stand-ins for bfloat16, float8 and pickles, whose one field fills them.
+    array->record =
+        array->code >= JACCL_DTYPE_COUNT && PyArray_ITEMSIZE(numpy) > 1 && PyArray_HASFIELDS(numpy);
+    return result;
 }
 
 // Whether a step along `axis` clears all that the axes with shorter steps span. Slicing and

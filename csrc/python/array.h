@@ -26,6 +26,7 @@ struct jaccl_py_array {
     int dimensions;
     uint32_t code; // the dtype, as the engine and the peers know it
     bool plain;    // C-contiguous, and in this machine's byte order
+    bool record;   // has fields, between which may lie bytes that are not its own
 };
 
 // Another library's array.

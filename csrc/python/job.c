@@ -179,7 +179,7 @@ static int find_output(struct draft *draft) {
     } else {
         job->result = Py_NewRef(job->output);
     }
-    if (draft->output.plain) {
+    if (draft->output.plain && !(draft->output.record && draft->order->out != NULL)) {
         return 0;
     }
     job->destination = job->output;

@@ -14,3 +14,13 @@ def test_a_masked_array_is_refused(role):
         assert world.all_sum(np.ones(2).view(np.recarray)).tolist() == [2, 2]
 
     ranks.run(check, transport="shm")
+
+
+def test_an_out_that_selects_some_fields_leaves_the_others_alone():
+    def check(world):
+        table = np.full(3, world.rank() + 1, [("a", "i4"), ("own", "i4"), ("b", "i4")])
+        shared = table[["a", "b"]]
+        world.broadcast(shared, out=shared)
+        return table.tolist()
+
+    assert ranks.run(check, transport="shm") == [[(1, 1, 1)] * 3, [(1, 2, 1)] * 3]
