@@ -35,4 +35,14 @@ def code_of(dtype: np.dtype[Any]) -> int:
         return _HASHED | zlib.crc32(dtype.names[0].encode())  # the code of ml_dtypes' own
     # The extension puts simple dtypes into this machine's byte order, but not the fields of others.
     sent_as = dtype if dtype.names or dtype.isnative else dtype.newbyteorder("=")
-    return _HASHED | zlib.crc32(str(sent_as).encode())
+    return _HASHED | zlib.crc32(_spell(sent_as).encode())
+
+
+def _spell(dtype: np.dtype[Any]) -> str:
+    """The same text for equal dtypes. `str` also tells how a record dtype was made."""
+    if dtype.subdtype is not None:
+        return f"{_spell(dtype.base)} {dtype.shape}"
+    if dtype.names is None or dtype.fields is None:
+        return str(dtype)
+    fields = [f"{name!r}: {_spell(dtype[name])} at {dtype.fields[name][1]}" for name in dtype.names]
+    return f"{{{', '.join(fields)}}} in {dtype.itemsize} bytes"
