@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaccl import _native
+from jaccl import _errors, _native
 
 
 def stand_in(name: str, item_bytes: int) -> np.dtype[Any]:
@@ -32,10 +32,16 @@ def code_of(dtype: np.dtype[Any]) -> int:
     if dtype == PICKLE:
         return _native.PICKLE_CODE
     if dtype.names and dtype.names[0].startswith("float8_") and dtype.itemsize == 1:
-        return _HASHED | zlib.crc32(dtype.names[0].encode())  # the code of ml_dtypes' own
+        return _hash(dtype.names[0])  # the code of ml_dtypes' own
     # The extension puts simple dtypes into this machine's byte order, but not the fields of others.
     sent_as = dtype if dtype.names or dtype.isnative else dtype.newbyteorder("=")
-    return _HASHED | zlib.crc32(_spell(sent_as).encode())
+    return _hash(_spell(sent_as))
+
+
+def _hash(name: str) -> int:
+    code = _HASHED | zlib.crc32(name.encode())
+    _errors.remember_dtype(code, name)
+    return code
 
 
 def _spell(dtype: np.dtype[Any]) -> str:

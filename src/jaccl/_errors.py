@@ -73,10 +73,22 @@ _BY_STATUS: dict[int, type[Error]] = {
 _NO_MEMORY = 7
 _CLOSED = 8
 
+_REMEMBERED_DTYPES = 1024
+# By the words of csrc/engine/record.c, which knows only a hash.
+_dtype_names: dict[str, str] = {}
+
+
+def remember_dtype(code: int, name: str) -> None:
+    """Let later errors call a dtype by its name."""
+    if len(_dtype_names) < _REMEMBERED_DTYPES:
+        _dtype_names[f"the dtype with hash {code:08x}"] = f"the dtype {name}"
+
 
 def from_failure(status: int, rank_mask: int, message: bytes) -> Exception:
     """The exception for a failure that the C code recorded."""
     text = message.decode(errors="replace")
+    for words, name in _dtype_names.copy().items():
+        text = text.replace(words, name)
     if status == _NO_MEMORY:
         return MemoryError(text)
     if status == _CLOSED:

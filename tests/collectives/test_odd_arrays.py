@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support import ranks
 
+from jaccl import MismatchError
 from jaccl._dtypes import code_of
 
 
@@ -37,3 +38,13 @@ def test_equal_record_dtypes_have_one_code_and_others_have_their_own():
     assert len({code_of(dtype) for dtype in SPELLINGS}) == 1
     others = [FIELDS, FIELDS[::-1], [("a", ">i4"), FIELDS[1]], [FIELDS[0], ("b", "f4", (1, 2))]]
     assert len({code_of(np.dtype(fields)) for fields in others}) == len(others)
+
+
+def test_a_mismatch_names_the_dtypes_that_this_process_has_used():
+    def check(world):
+        world.all_gather(np.zeros(1, ["M8[s]", "M8[ms]"][world.rank()]))
+
+    for error in ranks.run(check, transport="shm", return_exceptions=True):
+        assert isinstance(error, MismatchError)
+        assert "datetime64[s]" in str(error)
+        assert "datetime64[ms]" in str(error)
