@@ -9,6 +9,8 @@
 
 enum {
     REMEMBERED_DTYPES = 256,
+    // NumPy tries this many candidates for a common byte, and then assumes that there is one.
+    SHARING_EFFORT = 10000,
 };
 
 int jaccl_py_array_init(struct jaccl_py_state *state) {
@@ -177,6 +179,38 @@ PyObject *jaccl_py_array_new(PyObject *dtype, int dimensions, const Py_ssize_t *
 
 int jaccl_py_array_copy(PyObject *target, PyObject *source) {
     return PyArray_CopyInto((PyArrayObject *)target, (PyArrayObject *)source);
+}
+
+static bool starts_before_end_of(PyArrayObject *first, PyArrayObject *second) {
+    intptr_t start = (intptr_t)PyArray_BYTES(first);
+    intptr_t end = (intptr_t)PyArray_BYTES(second) + PyArray_ITEMSIZE(second);
+    for (int axis = 0; axis < PyArray_NDIM(first); axis++) {
+        intptr_t reach = PyArray_STRIDE(first, axis) * (PyArray_DIM(first, axis) - 1);
+        start += reach < 0 ? reach : 0;
+    }
+    for (int axis = 0; axis < PyArray_NDIM(second); axis++) {
+        intptr_t reach = PyArray_STRIDE(second, axis) * (PyArray_DIM(second, axis) - 1);
+        end += reach > 0 ? reach : 0;
+    }
+    return start < end;
+}
+
+bool jaccl_py_arrays_meet(PyObject *first, PyObject *second) {
+    return starts_before_end_of((PyArrayObject *)first, (PyArrayObject *)second) &&
+           starts_before_end_of((PyArrayObject *)second, (PyArrayObject *)first);
+}
+
+int jaccl_py_arrays_share(PyObject *first, PyObject *second) {
+    PyObject *numpy = PyImport_ImportModule("numpy");
+    if (numpy == NULL) {
+        return -1;
+    }
+    PyObject *answer =
+        PyObject_CallMethod(numpy, "may_share_memory", "OOi", first, second, SHARING_EFFORT);
+    int result = answer == NULL ? -1 : PyObject_IsTrue(answer);
+    Py_XDECREF(answer);
+    Py_DECREF(numpy);
+    return result;
 }
 
 PyObject *jaccl_py_array_over(const struct jaccl_py_memory *memory, PyObject *dtype,

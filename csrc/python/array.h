@@ -51,6 +51,11 @@ PyObject *jaccl_py_array_new(PyObject *dtype, int dimensions, const Py_ssize_t *
                              bool plain);
 int jaccl_py_array_copy(PyObject *target, PyObject *source);
 
+// Whether the stretches of memory that two arrays span meet. Runs no Python code.
+bool jaccl_py_arrays_meet(PyObject *first, PyObject *second);
+// Whether they have a byte in common, unlike two columns: 1, 0, or -1 with an exception.
+int jaccl_py_arrays_share(PyObject *first, PyObject *second);
+
 // A view that keeps `owner` alive.
 PyObject *jaccl_py_array_over(const struct jaccl_py_memory *memory, PyObject *dtype,
                               PyObject *owner);

@@ -19,6 +19,7 @@ struct jaccl_py_world {
     // Each is held until its calls are done, even if its owner drops it.
     struct jaccl_py_work *works;
     size_t calls_until_reaping;
+    size_t stand_ins; // Works whose output is still to be copied to its destination
 };
 
 struct jaccl_py_group {

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "python/array.h"
+#include "python/work.h"
 
 // What is known of a job's arrays while it is prepared.
 struct draft {
@@ -156,7 +157,10 @@ static int read_out(struct draft *draft) {
     if (draft->order->exchanges) {
         expect_like(draft, &draft->output);
     }
-    return require_expected(draft, &draft->output);
+    if (require_expected(draft, &draft->output) < 0) {
+        return -1;
+    }
+    return jaccl_py_works_await(draft->job->group->owner, draft->job->output, false);
 }
 
 static int new_output(struct draft *draft, bool plain) {
@@ -244,8 +248,9 @@ static int add_calls(struct draft *draft, bool reads) {
         add_receive(draft, order->root);
         return 0;
     }
-    if (reads && (!draft->x.plain || overlaps_harmfully(draft, &request)) &&
-        copy_input(draft) < 0) {
+    bool copies = reads && (!draft->x.plain || overlaps_harmfully(draft, &request));
+    if ((reads && jaccl_py_works_await(draft->job->group->owner, draft->job->input, copies) < 0) ||
+        (copies && copy_input(draft) < 0)) {
         return -1;
     }
     // A failed world refuses the calls, and so raises its cause.

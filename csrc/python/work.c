@@ -139,6 +139,7 @@ static void unlink_work(struct jaccl_py_work *work) {
 static int settle(struct jaccl_py_work *work) {
     struct jaccl_py_job *job = &work->job;
     if (work->place != NULL) {
+        job->group->owner->stand_ins -= job->destination != NULL;
         unlink_work(work);
         Py_DECREF((PyObject *)work);
     }
@@ -187,6 +188,47 @@ void jaccl_py_works_reap(struct jaccl_py_world *world) {
     }
 }
 
+static PyObject *target_of(const struct jaccl_py_job *job) {
+    return job->destination != NULL ? job->destination : job->output;
+}
+
+static int await_if_writing(struct jaccl_py_work *work, PyObject *array) {
+    if (work->succeeded) {
+        return 0;
+    }
+    // Another thread may settle the Work meanwhile, and so let go of these.
+    struct jaccl_py_group *group = work->job.group;
+    Py_INCREF((PyObject *)group);
+    PyObject *target = Py_NewRef(target_of(&work->job));
+    int result = jaccl_py_arrays_share(target, array);
+    if (result > 0) {
+        result = wait_for(&work->job, group->owner->world, JACCL_FOREVER) < 0 ? -1 : settle(work);
+    }
+    Py_DECREF(target);
+    Py_DECREF((PyObject *)group);
+    return result;
+}
+
+int jaccl_py_works_await(struct jaccl_py_world *world, PyObject *array, bool all) {
+    if (all ? world->works == NULL : world->stand_ins == 0) {
+        return 0;
+    }
+    // Listed first, since the world's own list changes whenever Python code runs.
+    PyObject *near = PyList_New(0);
+    int result = near == NULL ? -1 : 0;
+    for (struct jaccl_py_work *work = world->works; work && result == 0; work = work->next) {
+        PyObject *target = all ? target_of(&work->job) : work->job.destination;
+        if (target != NULL && jaccl_py_arrays_meet(target, array)) {
+            result = PyList_Append(near, (PyObject *)work);
+        }
+    }
+    for (Py_ssize_t index = 0; result == 0 && index < PyList_Size(near); index++) {
+        result = await_if_writing((struct jaccl_py_work *)PyList_GetItem(near, index), array);
+    }
+    Py_XDECREF(near);
+    return result;
+}
+
 static PyObject *run_in_background(struct jaccl_py_group *group,
                                    const struct jaccl_py_order *order) {
     PyTypeObject *type = (PyTypeObject *)group->owner->state->objects[JACCL_PY_WORK_TYPE];
@@ -208,6 +250,7 @@ static PyObject *run_in_background(struct jaccl_py_group *group,
         return NULL;
     }
     link_work(work, &group->owner->works);
+    group->owner->stand_ins += work->job.destination != NULL;
     return Py_NewRef((PyObject *)work);
 }
 
