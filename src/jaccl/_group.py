@@ -6,7 +6,6 @@ import operator
 import threading
 import weakref
 from array import array
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -39,8 +38,7 @@ class Group(_native.Group):
         self._config = config
         self._transport = transport
         self._root = root  # which a child keeps open
-        # Calls of several steps hold their stream's lock, so that threads cannot interleave them.
-        self._locks: defaultdict[object, threading.RLock] = defaultdict(threading.RLock)
+        self._locks: dict[object, threading.RLock] = {}
         if root is None:
             weakref.finalize(self, world.leave).atexit = False
 
@@ -77,24 +75,28 @@ class Group(_native.Group):
         links = self._config.cabling.links[self._config.rank]
         return tuple(rank for rank, member in enumerate(self._members) if links >> member & 1)
 
+    def _lock(self, *stream: object) -> "threading.RLock":
+        """Calls of several steps hold their stream's lock, so threads cannot interleave them."""
+        return self._locks.setdefault(stream, threading.RLock())
+
     def broadcast_object(self, obj: Any, root: int = 0, *, timeout: float | None = None) -> Any:
         """Give every rank root's object. It is pickled, so peers must be trusted."""
-        with self._locks["collectives"]:
+        with self._lock("collectives"):
             return _objects.broadcast(self, obj, root, timeout)
 
     def all_gather_object(self, obj: Any, *, timeout: float | None = None) -> list[Any]:
         """Give every rank a list of the ranks' objects. They are pickled."""
-        with self._locks["collectives"]:
+        with self._lock("collectives"):
             return _objects.all_gather(self, obj, timeout)
 
     def send_object(self, obj: Any, dst: int, *, timeout: float | None = None) -> None:
         """Send a pickled object to the neighbour dst."""
-        with self._locks["to", operator.index(dst)]:
+        with self._lock("to", operator.index(dst)):
             _objects.send(self, obj, dst, timeout)
 
     def recv_object(self, src: int, *, timeout: float | None = None) -> Any:
         """Receive an object from the neighbour src, which must be trusted."""
-        with self._locks["from", operator.index(src)]:
+        with self._lock("from", operator.index(src)):
             return _objects.recv(self, src, timeout)
 
     def split(

@@ -234,3 +234,26 @@ def test_no_more_than_a_window_of_early_frames_is_set_aside(transport):
         return None
 
     ranks.run(check, transport=transport, processes=True)
+
+
+def test_threads_that_make_their_first_object_calls_together_share_one_lock(monkeypatch):
+    make_lock, together = threading.RLock, threading.Barrier(2, timeout=10)
+
+    def make_lock_together():
+        if threading.current_thread().name.startswith("racer"):
+            together.wait()
+        return make_lock()
+
+    monkeypatch.setattr(threading, "RLock", make_lock_together)
+    inside = []
+
+    class Slow:
+        def __reduce__(self):
+            inside.append(self)
+            time.sleep(0.05)
+            company = len(inside)
+            inside.remove(self)
+            return int, (company,)
+
+    with jaccl.init_with(jaccl.Config(0)) as world, ThreadPoolExecutor(2, "racer") as pool:
+        assert list(pool.map(world.all_gather_object, [Slow(), Slow()])) == [[1], [1]]
