@@ -25,8 +25,13 @@ def track(world: _native.World) -> None:
 
 
 def is_failure(error: BaseException | None) -> bool:
-    """Whether leaving by this exception should abort the group. `sys.exit(0)` should not."""
-    return error is not None and not (isinstance(error, SystemExit) and error.code in (None, 0))
+    """Whether leaving by this exception should abort the group.
+
+    `sys.exit(0)` should not, nor should a `break` from a loop over a generator that holds one.
+    """
+    if isinstance(error, SystemExit):
+        return error.code not in (None, 0)
+    return error is not None and not isinstance(error, GeneratorExit)
 
 
 def abort(world: _native.World, message: str) -> None:

@@ -130,3 +130,18 @@ def test_ten_thousand_splits_leave_memory_flat():
     for allocations, python_blocks in ranks.run(growth, processes=True):
         assert allocations <= 2  # a frame may have been set aside
         assert python_blocks < 200
+
+
+def test_closing_a_generator_that_holds_a_child_aborts_nothing():
+    def batches(world):
+        with world.split(0) as child:
+            while True:
+                yield child.all_sum(1)
+
+    def check(world):
+        generator = batches(world)
+        assert next(generator) == 2
+        generator.close()
+        assert world.all_sum(1) == 2
+
+    ranks.run(check, transport="shm")
