@@ -5,8 +5,9 @@ import threading
 import time
 
 import pytest
-from jaccl import testing
 from support import ranks
+
+from jaccl import testing
 
 
 @pytest.mark.parametrize("transport", ranks.TRANSPORTS)
