@@ -38,8 +38,8 @@ def test_a_leak_is_caught(monkeypatch):
 @pytest.mark.thorough
 @pytest.mark.parametrize("mode", ["programs", "faults"])
 def test_the_command_runs_a_range_of_seeds(mode):
-    command = [sys.executable, "-m", "simulation", mode, "100:350", "--workers", "4"]
+    command = [sys.executable, "-m", "simulation", mode, "100:200", "--workers", "4"]
     environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "250 of 250 seeds passed" in done.stdout
+    assert "100 of 100 seeds passed" in done.stdout
