@@ -50,23 +50,34 @@ static PyObject *world_new(PyTypeObject *type, PyObject *arguments, PyObject *Py
     return self;
 }
 
+static bool is_tile(Py_ssize_t bytes) {
+    return bytes > 0 && bytes <= JACCL_MAX_PAYLOAD_BYTES && bytes % JACCL_GRAIN_BYTES == 0;
+}
+
 static PyObject *world_tune(PyObject *self, PyObject *arguments) {
     Py_ssize_t tile = 0;
+    Py_ssize_t message_tile = 0;
     Py_ssize_t crossing = 0;
     Py_ssize_t pair = 0;
     Py_ssize_t wire = 0;
     unsigned choice = 0;
-    if (!PyArg_ParseTuple(arguments, "nnnnI", &tile, &crossing, &pair, &wire, &choice)) {
+    if (!PyArg_ParseTuple(arguments, "nnnnnI", &tile, &message_tile, &crossing, &pair, &wire,
+                          &choice)) {
         return NULL;
     }
-    if (tile <= 0 || tile > JACCL_MAX_PAYLOAD_BYTES || tile % JACCL_GRAIN_BYTES != 0 ||
-        crossing < 0 || pair < 0 || wire <= 0 || choice > JACCL_ALWAYS_LARGE) {
+    if (!is_tile(tile) || !is_tile(message_tile) || crossing < 0 || pair < 0 || wire <= 0 ||
+        choice > JACCL_ALWAYS_LARGE) {
         return PyErr_Format(PyExc_ValueError, "%R is no tuning", arguments);
     }
     struct jaccl_world *world = as_world(self)->world;
     jaccl_wire_lock(&world->wires[0]);
     world->tuning = (struct jaccl_tuning){
-        (size_t)tile, (size_t)crossing, (size_t)pair, (size_t)wire, (enum jaccl_choice)choice,
+        .tile_bytes = (size_t)tile,
+        .least_message_tile_bytes = (size_t)message_tile,
+        .crossing_bytes = (size_t)crossing,
+        .pair_bytes = (size_t)pair,
+        .wire_bytes = (size_t)wire,
+        .choice = (enum jaccl_choice)choice,
     };
     jaccl_wire_unlock(&world->wires[0]);
     Py_RETURN_NONE;

@@ -21,6 +21,7 @@ class Tuning:
     """`struct jaccl_tuning` of csrc/engine/schedules/plan.h. It must be the same on every rank."""
 
     tile_bytes: int = _native.MAX_PAYLOAD_BYTES
+    least_message_tile_bytes: int = _native.MAX_PAYLOAD_BYTES
     crossing_bytes: int = 36 * KIB
     pair_bytes: int = 256 * KIB
     wire_bytes: int = 256 * KIB
@@ -33,7 +34,7 @@ class Tuning:
 BY_TRANSPORT = {
     "rdma": Tuning(),
     "emulated": Tuning(),
-    "shm": Tuning(crossing_bytes=8 * KIB, pair_bytes=48 * KIB),
+    "shm": Tuning(least_message_tile_bytes=16 * KIB, crossing_bytes=8 * KIB, pair_bytes=48 * KIB),
     # A full frame would spill a few bytes into a third 64 KiB segment.
     "tcp": Tuning(tile_bytes=128 * KIB - 256, crossing_bytes=64 * KIB, pair_bytes=512 * KIB),
 }

@@ -1,4 +1,3 @@
-import pytest
 from support import c_programs
 
 SOURCES = [

@@ -11,6 +11,10 @@ enum {
     MESH_ROOTED_LARGE_BYTES = 256 * 1024,
 };
 
+enum {
+    TILES_IN_A_MESSAGE = 32,
+};
+
 static void find_tree_routes(struct jaccl_layout *layout, const uint8_t *parents) {
     for (unsigned rank = 0; rank < layout->size; rank++) {
         if (parents[rank] == rank) {
@@ -78,6 +82,12 @@ static bool message_step(const struct jaccl_plan *plan, const struct jaccl_curso
     return true;
 }
 
+static size_t message_tile_bytes(const struct jaccl_tuning *tuning, struct jaccl_span slice) {
+    size_t share = jaccl_span_share(slice, TILES_IN_A_MESSAGE, 0).bytes;
+    size_t least = tuning->least_message_tile_bytes;
+    return jaccl_smaller(share > least ? share : least, tuning->tile_bytes);
+}
+
 unsigned jaccl_plan_wires(const struct jaccl_layout *layout, const struct jaccl_tuning *tuning,
                           const struct jaccl_request *request) {
     if (layout->wires == 1 || request->block_bytes < 2 * tuning->wire_bytes) {
@@ -98,6 +108,7 @@ void jaccl_plan_init(struct jaccl_plan *plan, const struct jaccl_layout *layout,
                       ? plan->slice.bytes >= large_from_bytes(layout, tuning, request->operation)
                       : tuning->choice == JACCL_ALWAYS_LARGE;
     if (request->operation >= JACCL_SEND) {
+        plan->tile_bytes = message_tile_bytes(tuning, plan->slice);
         jaccl_plan_tile_by_tile(plan, message_step, 1);
     } else if (layout->topology == JACCL_MESH) {
         jaccl_mesh_plan(plan);

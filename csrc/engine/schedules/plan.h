@@ -65,10 +65,11 @@ enum jaccl_choice {
     JACCL_ALWAYS_LARGE,
 };
 
-// The same on every rank. The first three suit the transport and change no result; tests alone
+// The same on every rank. The first four suit the transport and change no result; tests alone
 // change the others.
 struct jaccl_tuning {
-    size_t tile_bytes;     // the payload of a full frame
+    size_t tile_bytes;               // the payload of a full frame
+    size_t least_message_tile_bytes; // shorter frames let a message's two copies overlap
     size_t crossing_bytes; // what a link could carry in the time that one frame takes to cross it
     size_t pair_bytes;     // from which two ranks share the arithmetic of an all-reduce
     size_t wire_bytes;     // the least that is worth waking another wire for
