@@ -100,15 +100,11 @@ def latency() -> str:
 
 
 def time_choices(world: jaccl.Group, statement: str, size: int) -> dict[Choice, float]:
-    loop = loop_of(f"{statement}; w.barrier()", **checked_arrays(world, size))
-
-    def forced(choice: Choice, calls: int) -> float:
-        Tuning(choice=choice).apply(world._world)
-        seconds = loop(calls)
-        BY_TRANSPORT["emulated"].apply(world._world)
-        return seconds
-
-    times = interleave(world, {choice: functools.partial(forced, choice) for choice in Choice}, 5)
+    names = checked_arrays(world, size) | {"usual": BY_TRANSPORT["emulated"]}
+    # The barrier keeps a broadcast's root from running ahead.
+    steps = f"forced.apply(w._world); {statement}; usual.apply(w._world); w.barrier()"
+    loops = {choice: loop_of(steps, forced=Tuning(choice=choice), **names) for choice in Choice}
+    times = interleave(world, loops, 5)
     return {choice: statistics.median(seconds) for choice, seconds in times.items()}
 
 

@@ -5,7 +5,7 @@
 #include <immintrin.h>
 
 #define VECTOR_BYTES 64
-#define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl")))
+#define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,prfchw")))
 #include "engine/kernels/vectors.h"
 
 static bool is_supported(void) {

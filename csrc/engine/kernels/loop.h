@@ -15,6 +15,8 @@
 #define CACHE_LINE_BYTES ((size_t)64)
 // Below this, aligning the target costs more than it saves.
 #define ALIGN_FROM_BYTES ((size_t)2048)
+// Processors fetch ahead of loads by themselves, but not far enough ahead of stores.
+#define CLAIM_AHEAD_BYTES ((size_t)512)
 #define UNROLLED _Pragma("GCC unroll 4")
 
 typedef struct widened widener(vector stored);
@@ -97,6 +99,12 @@ INLINE void reduce_pieces(const struct jaccl_combination *job, size_t offset, si
     }
 }
 
+INLINE void claim_block(const char *block) {
+    UNROLLED for (size_t offset = 0; offset < BLOCK_BYTES; offset += CACHE_LINE_BYTES) {
+        __builtin_prefetch(block + offset, 1);
+    }
+}
+
 INLINE void store_block(char *to, const vector *results, bool streaming) {
     if (streaming) {
         stream_pair(to, results[0], results[1]);
@@ -135,6 +143,9 @@ INLINE void reduce(const struct jaccl_combination *combination, size_t element_b
             continue;
         }
         for (; offset <= job.bytes - BLOCK_BYTES; offset += BLOCK_BYTES) {
+            if (!streaming && job.bytes - offset >= CLAIM_AHEAD_BYTES + BLOCK_BYTES) {
+                claim_block(target + offset + CLAIM_AHEAD_BYTES);
+            }
             reduce_pieces(&job, offset, BLOCK_VECTORS, VECTOR_BYTES, results, widen, combine,
                           divide, narrow);
             store_block(target + offset, results, streaming);
