@@ -28,7 +28,7 @@ import jaccl
 
 HERE = Path(__file__).resolve().parent
 SIX_SIZES = (4, 4 * KIB, 64 * KIB, MIB, 16 * MIB, 128 * MIB)
-OTHERS = ("all-gather", "reduce-scatter", "broadcast", "all-to-all", "ping-pong")
+OTHERS = ("all-gather", "reduce-scatter", "broadcast", "all-to-all", "ping-pong", "echo")
 OPEN_MPI = "--allow-run-as-root --oversubscribe --mca pml ob1 --mca btl"
 # Each peer's options for mpiexec. Gloo and MLX only need something to start them.
 PEERS = {

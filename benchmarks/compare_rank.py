@@ -35,6 +35,11 @@ STATEMENTS = {
         ("w.send(x, 1); w.recv_like(y, 1, out=y)", "w.Send(x, 1); w.Recv(y, 1)"),
         ("w.recv_like(y, 0, out=y); w.send(x, 0)", "w.Recv(y, 0); w.Send(x, 0)"),
     )[RANK % 2],
+    # A ping-pong of one array that both ranks receive into, so that it is new in every trip.
+    "echo": (
+        ("w.send(z, 1); w.recv_like(z, 1, out=z)", "w.Send(z, 1); w.Recv(z, 1)"),
+        ("w.recv_like(z, 0, out=z); w.send(z, 0)", "w.Recv(z, 0); w.Send(z, 0)"),
+    )[RANK % 2],
 }
 
 
@@ -65,6 +70,7 @@ def make_case(operation: str, dtype: str, size: int) -> Case:
         "broadcast": lambda: xs[0],
         "all-to-all": lambda: np.concatenate([np.split(x, SIZE)[RANK] for x in xs]),
         "ping-pong": lambda: xs[1 - RANK],
+        "echo": lambda: xs[0],
     }
     expected = results[operation]().astype(DTYPES[dtype])
     return Case(operation, dtype, xs[RANK].astype(DTYPES[dtype]), np.empty_like(expected), expected)
@@ -73,7 +79,7 @@ def make_case(operation: str, dtype: str, size: int) -> Case:
 def checked(name: str, case: Case, loop: Loop) -> Loop:
     case.y.fill(-1)
     loop(1)
-    result = case.z if case.operation == "broadcast" else case.y
+    result = case.z if case.operation in ("broadcast", "echo") else case.y
     require(np.array_equal(result, case.expected), f"{name}'s {case.operation}")
     return loop
 

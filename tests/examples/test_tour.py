@@ -11,7 +11,7 @@ TOUR = Path(__file__).parents[2] / "examples" / "tour.ipynb"
 def test_the_notebook_runs_in_a_real_kernel():
     needs.module("ipykernel")
     notebook = needs.module("nbformat").read(TOUR, as_version=4)
-    needs.module("nbclient").execute(notebook, timeout=60)
+    needs.module("nbclient").execute(notebook, timeout=60, coalesce_streams=True)
     outputs = [cell.outputs for cell in notebook.cells if cell.cell_type == "code"]
     _, [table], [drawing], [sums], [pairs], mismatch, unplugged = outputs
 

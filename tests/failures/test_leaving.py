@@ -23,9 +23,10 @@ GOOD_ORDER = {
 def test_what_a_leaver_sent_arrives_and_the_rest_go_on(connected, transport, side_channel, leaver):
     ranks = connected(transport, side_channel=side_channel)
     ranks.run(f"rest = world.split(rank != {leaver})")
-    ranks[leaver].start("for n in range(8): world.send(np.full(10_000, n), 2)", last=True)
+    # One frame each on every transport, so that no send waits for its receive.
+    ranks[leaver].start("for n in range(8): world.send(np.full(2000, n), 2)", last=True)
     assert ranks[leaver].exit_status() == 0
-    received = ranks[2].run(f"[set(world.recv(10_000, 'int64', {leaver})) for _ in range(8)]")
+    received = ranks[2].run(f"[set(world.recv(2000, 'int64', {leaver})) for _ in range(8)]")
     assert received == [{n} for n in range(8)]
     others = ranks.without(leaver)
     others.run("check_sum(rest)")

@@ -12,7 +12,8 @@ enum {
 };
 
 enum {
-    TILES_IN_A_MESSAGE = 32,
+    // No more than a window, so that shorter frames do not make a lone message wait.
+    TILES_IN_A_MESSAGE = 16,
 };
 
 static void find_tree_routes(struct jaccl_layout *layout, const uint8_t *parents) {
