@@ -23,6 +23,9 @@ COMM = MPI.COMM_WORLD
 RANK, SIZE = COMM.rank, COMM.size
 DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 MPI_TYPES = {"float32": MPI.FLOAT, "float16": MPI.FLOAT16_T, "bfloat16": MPI.BFLOAT16_T}
+if MPI.get_vendor()[0] == "MPICH":
+    # MPIX_BFLOAT16 of its mpi.h, which mpi4py's wheel does not know.
+    MPI_TYPES["bfloat16"] = MPI.Datatype.fromhandle(0x4C00024C)
 
 # jaccl's statement and MPI's. A broadcast is in place in both.
 STATEMENTS = {

@@ -24,7 +24,8 @@ SIZES = {"4 KiB": 4 << 10, "64 KiB": 64 << 10, "1 MiB": 1 << 20, "16 MiB": 16 <<
 # Each kernel's dtype, and the one that NumPy adds beside it. It has no bfloat16 of its own.
 RIVALS = {np.float32: np.float32, np.float16: np.float16, ml_dtypes.bfloat16: np.float16}
 ROUNDS = 11
-BYTES_PER_ROUND = 2 << 20
+# Long enough that waking the 512-bit units, which takes tens of microseconds, does not count.
+BYTES_PER_ROUND = 16 << 20
 SUM = 0
 
 
@@ -68,12 +69,20 @@ def bind_sum(library: ctypes.CDLL, rows: NDArray[Any]) -> Callable[[], None]:
     )
 
 
+def aligned(array: NDArray[Any]) -> NDArray[Any]:
+    """A copy that starts on a cache line, where NumPy is up to twice as fast as elsewhere."""
+    memory = np.empty(array.nbytes + 64, np.uint8)
+    copy = memory[-memory.ctypes.data % 64 :][: array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
 def measure(library: ctypes.CDLL, size: int) -> dict[tuple[str, type], NDArray[np.float64]]:
     """The seconds that a call took in each round, by who added and the kernel's dtype."""
     calls = {}
     for dtype, rival in RIVALS.items():
         shape = (3, size // np.dtype(dtype).itemsize)
-        rows = np.random.default_rng(0).uniform(1, 2, shape).astype(dtype)
+        rows = aligned(np.random.default_rng(0).uniform(1, 2, shape).astype(dtype))
         calls["jaccl", dtype] = bind_sum(library, rows)
         calls["numpy", dtype] = functools.partial(np.add, *rows.view(rival))
         calls["jaccl", dtype]()
