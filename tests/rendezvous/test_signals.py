@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 from support import connecting_rank
 from support.link_pairs import closing_all
-from support.meetings import Meeting, assert_all, read_to_end, results
+from support.meetings import Meeting, assert_all, eventually, read_to_end, results
 
 from jaccl import AbortedError, PeerLostError, _shared_memory
+from jaccl._rendezvous import sockets
 from jaccl._transports import shm
 
 ENDINGS = [
@@ -78,3 +79,25 @@ def test_a_death_is_noticed_while_other_ranks_are_still_absent():
     victim.close()
     assert_all(results(ranks), PeerLostError, "rank 1 died or left", [1])
     assert time.monotonic() - start < 1
+
+
+def test_an_interrupt_just_after_a_send_is_still_announced(monkeypatch):
+    send = sockets.send
+
+    def send_and_be_interrupted(connection, message, deadline):
+        send(connection, message, deadline)
+        if b"last words" in message:
+            raise KeyboardInterrupt
+
+    def talk(channel, config, options):
+        channel.agree(lambda: "last words" if channel.rank == 1 else "")
+
+    def only_listen(channel, config, options):
+        eventually(channel.check)
+
+    monkeypatch.setattr(sockets, "send", send_and_be_interrupted)
+    meeting = Meeting(2)
+    listener, talker = results([meeting.start(0, only_listen), meeting.start(1, talk)])
+    assert isinstance(talker, KeyboardInterrupt)
+    assert type(listener) is AbortedError
+    assert listener.ranks == [1]

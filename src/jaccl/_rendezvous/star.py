@@ -45,14 +45,14 @@ class _Line:
         """A broken connection is left for `receive` to find, after the peer's last words."""
         if not self._writable:
             return
-        self._writable = False  # for good, if only a part goes out
+        # Ctrl-C leaves the line writable: it is mostly noticed just after a send has finished.
         try:
             sockets.send(self.connection, message, Deadline(seconds))
         except TimeoutError:
+            self._writable = False  # only a part may have gone out
             raise _late([self.peer], seconds) from None
         except OSError:
-            return
-        self._writable = True
+            self._writable = False
 
     def send_last(self, message: bytes) -> None:
         with contextlib.suppress(PeerTimeoutError):
