@@ -42,6 +42,8 @@ def test_no_input_breaks_a_receiver(target, monkeypatch):
     seconds = int(os.environ.get("JACCL_TEST_FUZZ_SECONDS", "8"))
     options = [f"-max_total_time={seconds}", "-seed=1", "-timeout=30", "-max_len=2048"]
     options += ["-len_control=0", f"-artifact_prefix={program}-"]
+    # A program inherits the peak memory of pytest's worker, so allocations are bounded instead.
+    options += ["-rss_limit_mb=0", "-malloc_limit_mb=256"]
     done = subprocess.run(
         [program, *options], capture_output=True, text=True, timeout=seconds + 90, check=False
     )
