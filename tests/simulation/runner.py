@@ -32,6 +32,8 @@ def run(mode, seed):
         kind = program.random.choices(list(faults.WEIGHTS), faults.WEIGHTS.values())[0]
         quirks = [testing.WORST_CASE]
     trial = kind(program)
+    if _native.memory_held():
+        gc.collect()  # or an earlier test's garbage, freed during this run, would hide a leak
     held = _held()
     try:
         errors = _play(program, trial, quirks, seed)
