@@ -21,8 +21,9 @@ struct attempt {
     uint64_t waits_for; // world ranks
     unsigned source_count;
     const void *sources[JACCL_MAX_RANKS];
-    void *room; // in the first target's link
-    bool room_is_optional;
+    void *rooms[JACCL_MAX_RANKS]; // by the target's rank
+    void *first_room;
+    bool first_room_is_optional;
 };
 
 static bool has_left(const struct attempt *attempt, unsigned peer) {
@@ -125,14 +126,29 @@ static void *find_room(const struct attempt *attempt, unsigned peer) {
 
 static void find_rooms(struct attempt *attempt) {
     for (uint64_t ranks = attempt->step->targets & ~attempt->self; ranks != 0;) {
-        unsigned peer = attempt->group->members[jaccl_ranks_pop(&ranks)];
-        void *room = find_room(attempt, peer);
+        unsigned rank = jaccl_ranks_pop(&ranks);
+        unsigned peer = attempt->group->members[rank];
+        void *room = attempt->rooms[rank] = find_room(attempt, peer);
         attempt->waits_for |= room == NULL ? jaccl_rank_bit(peer) : 0;
-        if (attempt->room == NULL) {
-            attempt->room = room;
-            attempt->room_is_optional = attempt->wire->ports[peer].link->sends_from_anywhere;
+        if (attempt->first_room == NULL) {
+            attempt->first_room = room;
+            attempt->first_room_is_optional = attempt->wire->ports[peer].link->sends_from_anywhere;
         }
     }
+}
+
+// Gives the place from which to commit the payload.
+static const void *fill_room(struct jaccl_port *port, void *room, const void *payload,
+                             size_t bytes) {
+    if (payload == room || port->link->sends_from_anywhere) {
+        return payload;
+    }
+    if (port->link->room_is_cached) {
+        jaccl_copy(room, payload, bytes, false);
+    } else {
+        jaccl_filler_copy(&port->filler, room, payload, bytes);
+    }
+    return room;
 }
 
 static void send_frame(const struct attempt *attempt, unsigned rank, const void *payload) {
@@ -143,6 +159,7 @@ static void send_frame(const struct attempt *attempt, unsigned rank, const void 
     header.stream = jaccl_group_stream_at(attempt->group, rank, header.stream);
     header.length = (uint32_t)attempt->step->bytes;
     header.credits = channel->owed;
+    payload = fill_room(port, attempt->rooms[rank], payload, header.length);
     port->link->operations->commit(port->link, &header, payload);
     channel->owed = 0;
     channel->unreturned++;
@@ -170,29 +187,24 @@ static void move_data(const struct attempt *attempt) {
     char *output = step->targets & attempt->self ? call->output + step->out_offset : NULL;
     if (attempt->source_count > 1) {
         jaccl_kernel *kernel = step->completes ? call->final_kernel : call->partial_kernel;
-        bool fills_room = attempt->room != NULL &&
-                          (output == NULL || call->bypass_cache || !attempt->room_is_optional);
+        bool fills_room = attempt->first_room != NULL && (output == NULL || call->bypass_cache ||
+                                                          !attempt->first_room_is_optional);
         kernel(&(struct jaccl_combination){
             .sources = attempt->sources,
             .source_count = attempt->source_count,
             .divisor = attempt->group->layout.size,
             .bytes = step->bytes,
-            .target = output != NULL ? output : attempt->room,
-            .second_target = output != NULL && fills_room ? attempt->room : NULL,
+            .target = output != NULL ? output : attempt->first_room,
+            .second_target = output != NULL && fills_room ? attempt->first_room : NULL,
             .bypass_cache = output != NULL && call->bypass_cache,
         });
-        send_frames(attempt, fills_room ? attempt->room : output);
+        send_frames(attempt, fills_room ? attempt->first_room : output);
         return;
     }
     const void *source = attempt->sources[0];
     send_frames(attempt, source);
-    if (output == NULL || output == source) {
-        return;
-    }
-    if (call->bypass_cache) {
-        jaccl_copy_bypassing_cache(output, source, step->bytes);
-    } else {
-        memcpy(output, source, step->bytes);
+    if (output != NULL && output != source) {
+        jaccl_copy(output, source, step->bytes, call->bypass_cache);
     }
 }
 
@@ -231,7 +243,7 @@ static bool try_step(struct jaccl_wire *wire, const struct jaccl_call *call,
     attempt.waits_for = 0;
     attempt.source_count = 0;
     attempt.sources[0] = call->input; // replaced, as every step has a source
-    attempt.room = NULL;
+    attempt.first_room = NULL;
 
     // Sources come first, since acting on a notice would end a reservation.
     find_sources(&attempt);

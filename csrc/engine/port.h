@@ -7,6 +7,7 @@
 
 #include <stdalign.h>
 
+#include "engine/filler.h"
 #include "engine/record.h"
 
 enum {
@@ -66,6 +67,7 @@ struct jaccl_port {
     struct jaccl_header header;
     struct jaccl_traffic traffic; // data only
     struct jaccl_queue outbox;
+    struct jaccl_filler filler;
 
     bool heard; // anything, since the watch last looked
     uint64_t silent_ns;

@@ -76,6 +76,7 @@ struct jaccl_link {
     int descriptor;           // for a forked child to close, or -1
     bool needs_pump;          // output is held back until somebody pumps
     bool sends_from_anywhere; // a payload costs no less for lying in the reserved room
+    bool room_is_cached;      // the reserved room was last read here, so it is cheap to write
 
     // Set by whichever operation finds the failure; `peek` then gives nothing more. A peer that
     // hangs up is JACCL_PEER_LOST, set only once all that it sent has been released. A failed link

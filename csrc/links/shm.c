@@ -23,8 +23,9 @@ struct pool {
     uint8_t slots[UINT8_MAX + 1];
     uint8_t coldest;
     unsigned count;
-    unsigned warm;     // how many have carried a frame lately
-    unsigned appetite; // how many received slots to keep: one for each frame sent lately
+    unsigned warm;            // how many have carried a frame lately
+    unsigned appetite;        // how many received slots to keep: one for each frame sent lately
+    bool kept[UINT8_MAX + 1]; // by slot: received, and not sent since
 };
 
 struct shm_link {
@@ -85,6 +86,7 @@ static void add_cold(struct pool *pool, unsigned slot) {
 }
 
 static void take_warmest(struct pool *pool) {
+    pool->kept[*warmest(pool)] = false;
     pool->count--;
     pool->warm -= pool->warm > 0;
     pool->appetite += pool->appetite < MAX_KEPT_SLOTS;
@@ -100,6 +102,8 @@ static uint8_t trade(struct pool *pool, unsigned slot) {
     pool->count--;
     pool->appetite--;
     add_warm(pool, slot);
+    pool->kept[given] = false;
+    pool->kept[slot] = true;
     return given;
 }
 
@@ -176,6 +180,7 @@ static void *shm_reserve(struct jaccl_link *base, uint32_t length, bool urgent) 
         return NULL;
     }
     link->reserved_slot = *warmest(pool);
+    base->room_is_cached = pool->kept[link->reserved_slot];
     return slot_memory(link, link->reserved_slot);
 }
 

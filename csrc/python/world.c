@@ -59,14 +59,15 @@ static PyObject *world_tune(PyObject *self, PyObject *arguments) {
     Py_ssize_t message_tile = 0;
     Py_ssize_t crossing = 0;
     Py_ssize_t pair = 0;
+    unsigned lag = 0;
     Py_ssize_t wire = 0;
     unsigned choice = 0;
-    if (!PyArg_ParseTuple(arguments, "nnnnnI", &tile, &message_tile, &crossing, &pair, &wire,
+    if (!PyArg_ParseTuple(arguments, "nnnnInI", &tile, &message_tile, &crossing, &pair, &lag, &wire,
                           &choice)) {
         return NULL;
     }
-    if (!is_tile(tile) || !is_tile(message_tile) || crossing < 0 || pair < 0 || wire <= 0 ||
-        choice > JACCL_ALWAYS_LARGE) {
+    if (!is_tile(tile) || !is_tile(message_tile) || crossing < 0 || pair < 0 ||
+        lag > JACCL_MAX_LAG || wire <= 0 || choice > JACCL_ALWAYS_LARGE) {
         return PyErr_Format(PyExc_ValueError, "%R is no tuning", arguments);
     }
     struct jaccl_world *world = as_world(self)->world;
@@ -76,6 +77,7 @@ static PyObject *world_tune(PyObject *self, PyObject *arguments) {
         .least_message_tile_bytes = (size_t)message_tile,
         .crossing_bytes = (size_t)crossing,
         .pair_bytes = (size_t)pair,
+        .lag = lag,
         .wire_bytes = (size_t)wire,
         .choice = (enum jaccl_choice)choice,
     };

@@ -60,7 +60,15 @@ def kernel_instructions() -> str: ...
 class World:
     def __new__(cls, rank: int, size: int, wires: int, silence: float, spins: int, /) -> Self: ...
     def tune(
-        self, tile: int, message_tile: int, crossing: int, pair: int, wire: int, choice: int, /
+        self,
+        tile: int,
+        message_tile: int,
+        crossing: int,
+        pair: int,
+        lag: int,
+        wire: int,
+        choice: int,
+        /,
     ) -> None: ...
     def add_link(self, wire: int, link: Link, /) -> None: ...
     def start(self) -> None: ...

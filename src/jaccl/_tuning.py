@@ -24,6 +24,7 @@ class Tuning:
     least_message_tile_bytes: int = _native.MAX_PAYLOAD_BYTES
     crossing_bytes: int = 36 * KIB
     pair_bytes: int = 256 * KIB
+    lag: int = 2
     wire_bytes: int = 256 * KIB
     choice: Choice = Choice.BY_SIZE
 
@@ -34,7 +35,10 @@ class Tuning:
 BY_TRANSPORT = {
     "rdma": Tuning(),
     "emulated": Tuning(),
-    "shm": Tuning(least_message_tile_bytes=16 * KIB, crossing_bytes=8 * KIB, pair_bytes=48 * KIB),
+    # With a shorter lag, fewer frames compete for the cache.
+    "shm": Tuning(
+        least_message_tile_bytes=16 * KIB, crossing_bytes=8 * KIB, pair_bytes=48 * KIB, lag=1
+    ),
     # A full frame would spill a few bytes into a third 64 KiB segment.
     "tcp": Tuning(tile_bytes=128 * KIB - 256, crossing_bytes=64 * KIB, pair_bytes=512 * KIB),
 }

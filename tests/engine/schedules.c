@@ -63,9 +63,10 @@ static uint64_t random_state = 1;
 static unsigned long trials;
 
 #define EXPECT(condition)                                                                          \
-    CHECK(condition, "topology %d of %u, %u wires, operation %d, root %u, block %zu, choice %d%s", \
+    CHECK(condition,                                                                               \
+          "topology %d of %u, %u wires, operation %d, root %u, block %zu, choice %d, lag %u%s",    \
           trial.topology, trial.size, trial.wires, trial.request.operation, trial.request.root,    \
-          trial.block, trial.tuning.choice, trial.in_place ? ", in place" : "")
+          trial.block, trial.tuning.choice, trial.tuning.lag, trial.in_place ? ", in place" : "")
 
 static unsigned random_below(unsigned limit) {
     random_state = random_state * 6364136223846793005U + 1442695040888963407U;
@@ -330,6 +331,7 @@ static void try_operation(enum jaccl_operation operation, unsigned root) {
     for (unsigned index = 0; index < (few_ranks ? 5 : 1); index++) {
         for (unsigned variant = 0; variant < 4; variant++) {
             trial.tuning.choice = variant % 2 ? JACCL_ALWAYS_LARGE : JACCL_ALWAYS_SMALL;
+            trial.tuning.lag = random_below(JACCL_MAX_LAG + 1);
             trial.in_place = variant >= 2;
             run_trial(operation, root, operation == JACCL_BARRIER ? 0 : blocks[index]);
         }

@@ -239,7 +239,7 @@ static struct jaccl_world *make_world(unsigned rank, unsigned size, unsigned wir
     world->silence_ns = PATIENCE_NS;
     world->spins = 4;
     world->tuning = (struct jaccl_tuning){
-        .tile_bytes = 256, .crossing_bytes = 512, .pair_bytes = 1024, .wire_bytes = 512};
+        .tile_bytes = 256, .crossing_bytes = 512, .pair_bytes = 1024, .lag = 2, .wire_bytes = 512};
     for (unsigned wire = 0; wire <= wires; wire++) {
         for (unsigned peer = 0; peer < size; peer++) {
             size_t low = peer < rank ? peer : rank;

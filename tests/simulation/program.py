@@ -91,8 +91,9 @@ class Program:
             return Tuning(choice=choice)
         tile = self.random.choice([64, 128, 192, 1024, 3968, 4096, 9024])
         wire = self.random.choice([64, tile, 4 * tile])
+        lag = self.random.choice([1, 2])
         return Tuning(
-            tile, crossing_bytes=tile, pair_bytes=2 * tile, wire_bytes=wire, choice=choice
+            tile, crossing_bytes=tile, pair_bytes=2 * tile, lag=lag, wire_bytes=wire, choice=choice
         )
 
     def _profiles(self):

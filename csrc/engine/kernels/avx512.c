@@ -37,6 +37,7 @@ INLINE void stream_fence(void) {
 
 #include "engine/kernels/template.h"
 
-const struct jaccl_instruction_set jaccl_avx512 = {"avx512", is_supported, KERNEL_TABLE};
+const struct jaccl_instruction_set jaccl_avx512 = {"avx512", is_supported, copy_kernel,
+                                                   KERNEL_TABLE};
 
 #endif

@@ -7,6 +7,7 @@
 struct jaccl_instruction_set {
     const char *name;
     bool (*is_supported)(void);
+    void (*copy)(void *target, const void *source, size_t bytes, bool bypass_cache);
     jaccl_kernel *kernels[JACCL_DTYPE_COUNT][JACCL_REDUCTION_COUNT];
 };
 

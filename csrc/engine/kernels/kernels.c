@@ -1,6 +1,7 @@
 #include "engine/kernels/kernels.h"
 
 #include <stdatomic.h>
+#include <string.h>
 
 #include "engine/kernels/instructions.h"
 
@@ -75,15 +76,23 @@ const char *jaccl_kernel_instructions(void) {
     return fastest_set()->name;
 }
 
-void jaccl_copy_bypassing_cache(void *target, const void *source, size_t bytes) {
-    jaccl_kernel *sum = jaccl_kernel_find(JACCL_UINT8, JACCL_SUM);
-    sum(&(struct jaccl_combination){
-        .sources = &source,
-        .source_count = 1,
-        .bytes = bytes,
-        .target = target,
-        .bypass_cache = true,
-    });
+// From about 2 KiB, glibc copies with `rep movsb`. On AMD's processors that is several times slower
+// when the target lies a few bytes further into its page than the source, as a large array's does.
+static bool memcpy_may_stall(size_t bytes) {
+#if defined(__x86_64__)
+    return bytes >= 2048 && __builtin_cpu_is("amd");
+#else
+    (void)bytes;
+    return false;
+#endif
+}
+
+void jaccl_copy(void *target, const void *source, size_t bytes, bool bypass_cache) {
+    if (bypass_cache || memcpy_may_stall(bytes)) {
+        fastest_set()->copy(target, source, bytes, bypass_cache);
+    } else {
+        memcpy(target, source, bytes);
+    }
 }
 
 // A number that names nothing may come from a peer, and be quoted in an error.

@@ -55,8 +55,8 @@ jaccl_kernel *jaccl_kernel_find(enum jaccl_dtype dtype, enum jaccl_reduction red
 // The instruction set that jaccl_kernel_find picks from, such as "avx2".
 const char *jaccl_kernel_instructions(void);
 
-// memcpy for a target that nobody will read soon.
-void jaccl_copy_bypassing_cache(void *target, const void *source, size_t bytes);
+// memcpy for payloads. `bypass_cache` is a hint that nobody will read the target soon.
+void jaccl_copy(void *target, const void *source, size_t bytes, bool bypass_cache);
 
 const char *jaccl_dtype_name(enum jaccl_dtype dtype);
 size_t jaccl_dtype_bytes(enum jaccl_dtype dtype);

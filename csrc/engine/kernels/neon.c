@@ -34,6 +34,6 @@ INLINE void stream_fence(void) {
 
 #include "engine/kernels/template.h"
 
-const struct jaccl_instruction_set jaccl_neon = {"neon", is_supported, KERNEL_TABLE};
+const struct jaccl_instruction_set jaccl_neon = {"neon", is_supported, copy_kernel, KERNEL_TABLE};
 
 #endif

@@ -68,4 +68,5 @@ INLINE void stream_fence(void) {
 
 #include "engine/kernels/template.h"
 
-const struct jaccl_instruction_set jaccl_portable = {"portable", is_supported, KERNEL_TABLE};
+const struct jaccl_instruction_set jaccl_portable = {"portable", is_supported, copy_kernel,
+                                                     KERNEL_TABLE};

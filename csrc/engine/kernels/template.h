@@ -1,5 +1,5 @@
-// Every kernel, and their table as KERNEL_TABLE. An instruction set's file includes vectors.h,
-// defines the following, and then includes this:
+// Every kernel: copy_kernel, and the reductions in KERNEL_TABLE. An instruction set's file includes
+// vectors.h, defines the following, and then includes this:
 //   float16_to_float32(stored)         one vector to two, in whatever order suits the set
 //   float32_to_float16(first, second)  the reverse, rounding to nearest even
 //   stream_pair(to, first, second)     stores two vectors, aligned, past the cache
@@ -8,6 +8,7 @@
 #define JACCL_ENGINE_KERNELS_TEMPLATE_H
 
 #include "engine/kernels/arithmetic.h"
+#include "engine/kernels/copy.h"
 #include "engine/kernels/float_modes.h"
 #include "engine/kernels/loop.h"
 

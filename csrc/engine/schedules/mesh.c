@@ -1,21 +1,18 @@
 // Schedules for ranks that are all cabled to each other. Every reduction happens in one step, so
 // values are combined in rank order and rounded once.
 //
-// Rounds are skewed: a rank takes in what its peers sent LAG rounds ago, so the cables stay full
+// Rounds are skewed: a rank takes in what its peers sent a few rounds ago, so the cables stay full
 // while it computes.
 #include "engine/schedules/flow.h"
 
 #include <assert.h>
 
-enum {
-    LAG = 2,
-};
-
-static_assert(2 * (LAG + 1) <= JACCL_MAX_FRAMES_AHEAD, "a round sends each peer two frames");
+static_assert(2 * (JACCL_MAX_LAG + 1) <= JACCL_MAX_FRAMES_AHEAD,
+              "a round sends each peer two frames");
 
 // Finds the tile that a phase works on in this round, if any.
 static bool find_tile(const struct jaccl_plan *plan, size_t round, unsigned phase, size_t *tile) {
-    size_t delay = phase * jaccl_smaller(LAG, plan->tiles - 1);
+    size_t delay = phase * jaccl_smaller(plan->lag, plan->tiles - 1);
     *tile = round - delay;
     return round >= delay && *tile < plan->tiles;
 }
@@ -141,5 +138,5 @@ void jaccl_mesh_plan(struct jaccl_plan *plan) {
         (void)find_share(plan, 0, &longest);
     }
     plan->tiles = jaccl_span_tiles(longest, plan->tile_bytes);
-    plan->rounds = plan->tiles + last_phase * jaccl_smaller(LAG, plan->tiles - 1);
+    plan->rounds = plan->tiles + last_phase * jaccl_smaller(plan->lag, plan->tiles - 1);
 }

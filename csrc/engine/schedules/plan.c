@@ -105,6 +105,7 @@ void jaccl_plan_init(struct jaccl_plan *plan, const struct jaccl_layout *layout,
     plan->request = *request;
     plan->slice = jaccl_span_share(block, jaccl_plan_wires(layout, tuning, request), wire);
     plan->tile_bytes = tuning->tile_bytes;
+    plan->lag = tuning->lag;
     plan->large = tuning->choice == JACCL_BY_SIZE
                       ? plan->slice.bytes >= large_from_bytes(layout, tuning, request->operation)
                       : tuning->choice == JACCL_ALWAYS_LARGE;

@@ -18,6 +18,7 @@ enum {
     JACCL_GRAIN_BYTES = 64,
     // No schedule needs more frames than this on their way from one rank to another.
     JACCL_MAX_FRAMES_AHEAD = 6,
+    JACCL_MAX_LAG = 2,
 };
 
 // These numbers travel between ranks.
@@ -65,13 +66,14 @@ enum jaccl_choice {
     JACCL_ALWAYS_LARGE,
 };
 
-// The same on every rank. The first four suit the transport and change no result; tests alone
+// The same on every rank. The first five suit the transport and change no result; tests alone
 // change the others.
 struct jaccl_tuning {
     size_t tile_bytes;               // the payload of a full frame
     size_t least_message_tile_bytes; // shorter frames let a message's two copies overlap
     size_t crossing_bytes; // what a link could carry in the time that one frame takes to cross it
     size_t pair_bytes;     // from which two ranks share the arithmetic of an all-reduce
+    unsigned lag;          // rounds of a mesh from sending a frame to using it
     size_t wire_bytes;     // the least that is worth waking another wire for
     enum jaccl_choice choice;
 };
@@ -132,6 +134,7 @@ struct jaccl_plan {
     size_t tile_bytes;
     size_t tiles;
     size_t rounds;
+    unsigned lag;
     unsigned slots; // in a round
     unsigned cursors;
     bool large; // spend crossings to save bandwidth

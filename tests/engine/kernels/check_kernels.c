@@ -154,13 +154,30 @@ static struct example read_example(char **arguments) {
     return example;
 }
 
-static void check_copying(const struct example *example) {
-    size_t bytes = 2201;
-    uint8_t *room = allocate(bytes + 2);
-    jaccl_copy_bypassing_cache(room + 1, example->data, bytes);
-    CHECK(memcmp(room + 1, example->data, bytes) == 0, "the copy differs");
-    CHECK(room[0] == POISON && room[bytes + 1] == POISON, "the copy ran over");
+typedef void copier(void *target, const void *source, size_t bytes, bool bypass_cache);
+
+static void check_one_copy(copier *copy, size_t bytes, size_t shift, bool bypass_cache) {
+    uint8_t *source = allocate(bytes + 1);
+    for (size_t at = 0; at < bytes; at++) {
+        source[at + 1] = (uint8_t)(at % 163); // a prime period, and never the poison
+    }
+    uint8_t *room = allocate(MARGIN_BYTES + shift + bytes + 1);
+    uint8_t *target = room + MARGIN_BYTES + shift;
+    copy(target, source + 1, bytes, bypass_cache);
+    CHECK(memcmp(target, source + 1, bytes) == 0, "%zu bytes at %zu differ", bytes, shift);
+    CHECK(target[-1] == POISON && target[bytes] == POISON, "%zu bytes at %zu ran over", bytes,
+          shift);
     free(room);
+    free(source);
+}
+
+static void check_copying(copier *copy) {
+    for (size_t bytes = 0; bytes < 4500; bytes += bytes < 130 ? 1 : 31) {
+        for (size_t shift = 0; shift < 64; shift += 21) {
+            check_one_copy(copy, bytes, shift, false);
+            check_one_copy(copy, bytes, shift, true);
+        }
+    }
 }
 
 static void check_choice(void) {
@@ -177,9 +194,9 @@ static void check_choice(void) {
 
 int main(int count, char **arguments) {
     check_choice();
+    check_copying(jaccl_copy);
     for (int first = 1; first + 4 <= count; first += 4) {
         struct example example = read_example(arguments + first);
-        check_copying(&example);
         for (size_t set = 0; (example.set = jaccl_instruction_set_at(set)) != NULL; set++) {
             check_layout(&example, (struct layout){.bytes = example.bytes});
             check_edges(&example);
@@ -188,6 +205,7 @@ int main(int count, char **arguments) {
         free(example.data);
     }
     for (size_t set = 0; jaccl_instruction_set_at(set) != NULL; set++) {
+        check_copying(jaccl_instruction_set_at(set)->copy);
         CHECK(puts(jaccl_instruction_set_at(set)->name) >= 0, "cannot print");
     }
     return 0;
