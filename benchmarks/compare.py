@@ -123,15 +123,20 @@ def launch(contest: Contest, peer: str, arguments: argparse.Namespace) -> list[d
 
 
 def hold(contest: Contest, arguments: argparse.Namespace) -> Results:
-    results: Results = defaultdict(dict)
-    for peer in contest.peers:
-        if peer == "frameworks" and arguments.mpi_only:
-            continue
+    """Pools the rounds of several launches, since each places its ranks and pages differently."""
+    peers = [peer for peer in contest.peers if peer != "frameworks" or not arguments.mpi_only]
+    theirs: dict[tuple[Case, str], list[float]] = defaultdict(list)
+    ours: dict[tuple[Case, str], list[float]] = defaultdict(list)
+    for peer in peers * arguments.launches:
         for case, times in zip(contest.cases, launch(contest, peer, arguments), strict=True):
-            ours = times.pop("jaccl")
-            for name, theirs in times.items():
-                medians = statistics.median(theirs), statistics.median(ours)
-                results[case][name] = Result(*medians, median_ratio(theirs, ours))
+            beside = times.pop("jaccl")
+            for name, rounds in times.items():
+                theirs[case, name] += rounds
+                ours[case, name] += beside
+    results: Results = {case: {} for case in contest.cases}
+    for (case, name), rounds in theirs.items():
+        medians = statistics.median(rounds), statistics.median(ours[case, name])
+        results[case][name] = Result(*medians, median_ratio(rounds, ours[case, name]))
     return results
 
 
@@ -194,7 +199,8 @@ def main() -> None:
     parser.add_argument("--open-mpi", required=True, help="the environment that has Open MPI")
     parser.add_argument("--only", nargs="+", choices=CONTESTS, default=list(CONTESTS))
     parser.add_argument("--mpi-only", action="store_true", help="leave Gloo and MLX out")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--launches", type=int, default=5, help="for each peer")
+    parser.add_argument("--rounds", type=int, default=15, help="in each launch")
     parser.add_argument("--output", type=Path, default=Path("build"), help="a folder")
     arguments = parser.parse_args()
 

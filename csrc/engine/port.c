@@ -1,9 +1,8 @@
 #include "engine/port.h"
 
-#include <string.h>
-
 #include "base/memory.h"
 #include "engine/group.h"
+#include "engine/kernels/kernels.h"
 #include "engine/notice.h"
 #include "engine/world.h"
 
@@ -23,7 +22,7 @@ static bool queue_add(struct jaccl_world *world, struct jaccl_queue *queue,
     frame->next = NULL;
     frame->header = *header;
     if (header->length > 0) {
-        memcpy(frame->payload, payload, header->length);
+        jaccl_copy(frame->payload, payload, header->length, false);
     }
     *(queue->first == NULL ? &queue->first : &queue->last->next) = frame;
     queue->last = frame;
