@@ -23,7 +23,7 @@ CSRC = Path(__file__).resolve().parents[1] / "csrc"
 SIZES = {"4 KiB": 4 << 10, "64 KiB": 64 << 10, "1 MiB": 1 << 20, "16 MiB": 16 << 20}
 # Each kernel's dtype, and the one that NumPy adds beside it. It has no bfloat16 of its own.
 RIVALS = {np.float32: np.float32, np.float16: np.float16, ml_dtypes.bfloat16: np.float16}
-ROUNDS = 11
+ROUNDS = 24
 # Long enough that waking the 512-bit units, which takes tens of microseconds, does not count.
 BYTES_PER_ROUND = 16 << 20
 SUM = 0
@@ -92,8 +92,10 @@ def measure(library: ctypes.CDLL, size: int) -> dict[tuple[str, type], NDArray[n
     repeats = max(1, BYTES_PER_ROUND // size)
     times = {name: np.empty(ROUNDS) for name in calls}
     for index in range(ROUNDS):
-        for name, call in calls.items():
-            times[name][index] = timeit.timeit(call, setup=call, number=repeats) / repeats
+        # A last-level cache fills slowly, which favours whoever has the arrays second.
+        for name, call in calls.items() if index % 2 else reversed(calls.items()):
+            timeit.timeit(call, number=repeats)
+            times[name][index] = timeit.timeit(call, number=repeats) / repeats
     return times
 
 

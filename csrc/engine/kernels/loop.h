@@ -116,6 +116,26 @@ INLINE void store_block(char *to, const vector *results, bool streaming) {
     }
 }
 
+// The commonest case, with no branch and both sources in registers. Gives the offset that it
+// reached, which is where claiming ahead would pass the end.
+INLINE size_t reduce_pair(const struct jaccl_combination *job, size_t offset, widener *widen,
+                          combiner *combine, divider *divide, narrower *narrow) {
+    const void *sources[] = {job->sources[0], job->sources[1]};
+    const struct jaccl_combination pair = {
+        .sources = sources, .source_count = 2, .divisor = job->divisor};
+    char *target = job->target;
+    while (offset + CLAIM_AHEAD_BYTES + BLOCK_BYTES <= job->bytes) {
+        claim_block(target + offset + CLAIM_AHEAD_BYTES);
+        UNROLLED for (size_t i = 0; i < BLOCK_VECTORS; i++) {
+            vector result;
+            reduce_pieces(&pair, offset, 1, VECTOR_BYTES, &result, widen, combine, divide, narrow);
+            store_piece(target + offset, VECTOR_BYTES, result);
+            offset += VECTOR_BYTES;
+        }
+    }
+    return offset;
+}
+
 INLINE void reduce(const struct jaccl_combination *combination, size_t element_bytes,
                    widener *widen, combiner *combine, divider *divide, narrower *narrow) {
     // A copy stays in registers, since no store can reach it.
@@ -141,6 +161,9 @@ INLINE void reduce(const struct jaccl_combination *combination, size_t element_b
             }
             offset += bytes;
             continue;
+        }
+        if (job.source_count == 2 && second_target == NULL && !streaming) {
+            offset = reduce_pair(&job, offset, widen, combine, divide, narrow);
         }
         for (; offset <= job.bytes - BLOCK_BYTES; offset += BLOCK_BYTES) {
             if (!streaming && job.bytes - offset >= CLAIM_AHEAD_BYTES + BLOCK_BYTES) {
