@@ -12,7 +12,7 @@ static_assert(2 * (JACCL_MAX_LAG + 1) <= JACCL_MAX_FRAMES_AHEAD,
 
 // Finds the tile that a phase works on in this round, if any.
 static bool find_tile(const struct jaccl_plan *plan, size_t round, unsigned phase, size_t *tile) {
-    size_t delay = phase * jaccl_smaller(plan->lag, plan->tiles - 1);
+    size_t delay = phase * plan->lag;
     *tile = round - delay;
     return round >= delay && *tile < plan->tiles;
 }
@@ -138,5 +138,6 @@ void jaccl_mesh_plan(struct jaccl_plan *plan) {
         (void)find_share(plan, 0, &longest);
     }
     plan->tiles = jaccl_span_tiles(longest, plan->tile_bytes);
-    plan->rounds = plan->tiles + last_phase * jaccl_smaller(plan->lag, plan->tiles - 1);
+    plan->lag = jaccl_smaller(plan->lag, plan->tiles - 1);
+    plan->rounds = plan->tiles + last_phase * plan->lag;
 }

@@ -11,11 +11,6 @@ enum {
     MESH_ROOTED_LARGE_BYTES = 256 * 1024,
 };
 
-enum {
-    // No more than a window, so that shorter frames do not make a lone message wait.
-    TILES_IN_A_MESSAGE = 16,
-};
-
 static void find_tree_routes(struct jaccl_layout *layout, const uint8_t *parents) {
     for (unsigned rank = 0; rank < layout->size; rank++) {
         if (parents[rank] == rank) {
@@ -84,7 +79,7 @@ static bool message_step(const struct jaccl_plan *plan, const struct jaccl_curso
 }
 
 static size_t message_tile_bytes(const struct jaccl_tuning *tuning, struct jaccl_span slice) {
-    size_t share = jaccl_span_share(slice, TILES_IN_A_MESSAGE, 0).bytes;
+    size_t share = jaccl_span_share(slice, JACCL_TILES_IN_A_MESSAGE, 0).bytes;
     size_t least = tuning->least_message_tile_bytes;
     return jaccl_smaller(share > least ? share : least, tuning->tile_bytes);
 }

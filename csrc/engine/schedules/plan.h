@@ -19,6 +19,7 @@ enum {
     // No schedule needs more frames than this on their way from one rank to another.
     JACCL_MAX_FRAMES_AHEAD = 6,
     JACCL_MAX_LAG = 2,
+    JACCL_TILES_IN_A_MESSAGE = 16,
 };
 
 // These numbers travel between ranks.
@@ -134,7 +135,7 @@ struct jaccl_plan {
     size_t tile_bytes;
     size_t tiles;
     size_t rounds;
-    unsigned lag;
+    size_t lag;
     unsigned slots; // in a round
     unsigned cursors;
     bool large; // spend crossings to save bandwidth
