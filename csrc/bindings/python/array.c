@@ -131,37 +131,65 @@ int jaccl_py_array_describe(struct jaccl_py_state *state, PyObject *object,
     return result;
 }
 
-bool jaccl_py_arrays_are_simple(PyObject *x, PyObject *out, struct jaccl_arguments *call) {
-    PyArrayObject *input = (PyArrayObject *)x;
+// Gives the length of the result's axis 0, or -1 if x cannot be divided or the result is too long.
+static Py_ssize_t result_rows(PyArrayObject *x, struct jaccl_py_block_counts blocks) {
+    Py_ssize_t rows = PyArray_NDIM(x) == 0 ? -1 : PyArray_DIM(x, 0);
+    if (rows >= 0 && blocks.in_x != 0) {
+        rows = rows % blocks.in_x == 0 ? rows / blocks.in_x : -1;
+    }
+    if (rows >= 0 && blocks.in_result != 0 &&
+        __builtin_mul_overflow(rows, blocks.in_result, &rows)) {
+        return -1;
+    }
+    return rows;
+}
+
+static bool is_simple_out(PyObject *out, PyArrayObject *x, Py_ssize_t rows) {
     PyArrayObject *output = (PyArrayObject *)out;
+    bool simple = PyArray_CheckExact(out) && PyArray_DESCR(output) == PyArray_DESCR(x) &&
+                  PyArray_CHKFLAGS(output, NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_WRITEABLE) &&
+                  PyArray_NDIM(output) == PyArray_NDIM(x);
+    for (int axis = 0; simple && axis < PyArray_NDIM(x); axis++) {
+        simple = PyArray_DIM(output, axis) == (axis == 0 ? rows : PyArray_DIM(x, axis));
+    }
+    return simple;
+}
+
+bool jaccl_py_arrays_are_simple(PyObject *x, PyObject *out, struct jaccl_py_block_counts blocks,
+                                struct jaccl_arguments *call) {
+    PyArrayObject *input = (PyArrayObject *)x;
     if (!PyArray_CheckExact(x) || !PyArray_IS_C_CONTIGUOUS(input) || !PyArray_ISNOTSWAPPED(input)) {
         return false;
     }
-    int dimensions = PyArray_NDIM(input);
-    if (out != NULL && (!PyArray_CheckExact(out) || PyArray_DESCR(output) != PyArray_DESCR(input) ||
-                        !PyArray_CHKFLAGS(output, NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_WRITEABLE) ||
-                        PyArray_NDIM(output) != dimensions)) {
+    bool divided = blocks.in_x != 0 || blocks.in_result != 0;
+    Py_ssize_t rows = result_rows(input, blocks);
+    if ((divided && rows < 0) || (out != NULL && !is_simple_out(out, input, rows))) {
         return false;
     }
     size_t bytes = (size_t)PyArray_ITEMSIZE(input);
-    for (int axis = 0; axis < dimensions; axis++) {
-        if (out != NULL && PyArray_DIM(output, axis) != PyArray_DIM(input, axis)) {
-            return false;
-        }
+    for (int axis = 0; axis < PyArray_NDIM(input); axis++) {
         bytes *= (size_t)PyArray_DIM(input, axis);
     }
     call->dtype = built_in_code(PyArray_DESCR(input));
-    call->block_bytes = bytes;
+    call->block_bytes = blocks.in_x != 0 ? bytes / blocks.in_x : bytes;
     call->input = PyArray_DATA(input);
-    call->output = out != NULL ? PyArray_DATA(output) : NULL;
-    size_t distance = (size_t)labs((intptr_t)call->output - (intptr_t)call->input);
-    return call->dtype != JACCL_DTYPE_COUNT && (out == NULL || distance == 0 || distance >= bytes);
+    call->output = out != NULL ? PyArray_DATA((PyArrayObject *)out) : NULL;
+    uintptr_t x_start = (uintptr_t)call->input;
+    uintptr_t out_start = (uintptr_t)call->output;
+    size_t out_bytes = call->block_bytes * (blocks.in_result != 0 ? blocks.in_result : 1);
+    bool apart = out == NULL || out_start >= x_start + bytes || x_start >= out_start + out_bytes;
+    return call->dtype != JACCL_DTYPE_COUNT && (apart || (x_start == out_start && !divided));
 }
 
-PyObject *jaccl_py_array_new_like(PyObject *x, void **data) {
+PyObject *jaccl_py_array_new_result(PyObject *x, struct jaccl_py_block_counts blocks, void **data) {
     PyArrayObject *like = (PyArrayObject *)x;
-    PyObject *array = jaccl_py_array_new((PyObject *)PyArray_DESCR(like), PyArray_NDIM(like),
-                                         PyArray_DIMS(like), false);
+    Py_ssize_t lengths[JACCL_PY_MAX_DIMENSIONS];
+    lengths[0] = result_rows(like, blocks);
+    for (int axis = 1; axis < PyArray_NDIM(like); axis++) {
+        lengths[axis] = PyArray_DIM(like, axis);
+    }
+    PyObject *array =
+        jaccl_py_array_new((PyObject *)PyArray_DESCR(like), PyArray_NDIM(like), lengths, false);
     *data = array != NULL ? PyArray_DATA((PyArrayObject *)array) : NULL;
     return array;
 }

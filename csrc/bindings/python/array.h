@@ -48,12 +48,20 @@ bool jaccl_py_array_check(PyObject *object);
 int jaccl_py_array_describe(struct jaccl_py_state *state, PyObject *object,
                             struct jaccl_py_array *array);
 
-// Tells whether the engine can use these as they are, with nothing to check: they are contiguous
-// NumPy arrays of one built-in dtype and one shape, and `out`, which may be NULL, is writable and
-// is either x's memory or apart from it. If so, this fills in the call's dtype, length and buffers.
-bool jaccl_py_arrays_are_simple(PyObject *x, PyObject *out, struct jaccl_arguments *call);
-// Gives a new array like a simple one, and its memory.
-PyObject *jaccl_py_array_new_like(PyObject *x, void **data);
+// How many equal blocks lie along axis 0 of a call's arrays, or 0 if an array is not divided.
+struct jaccl_py_block_counts {
+    unsigned in_x;
+    unsigned in_result;
+};
+
+// Tells whether the engine can use these as they are, with nothing to check. They are contiguous
+// NumPy arrays of one built-in dtype. `out`, which may be NULL, is writable, has the result's
+// shape, and lies apart from x unless it is x's memory and neither is divided. If so, this fills in
+// the call's dtype, length and buffers.
+bool jaccl_py_arrays_are_simple(PyObject *x, PyObject *out, struct jaccl_py_block_counts blocks,
+                                struct jaccl_arguments *call);
+// Gives a new array for the result of a call on a simple x, and its memory.
+PyObject *jaccl_py_array_new_result(PyObject *x, struct jaccl_py_block_counts blocks, void **data);
 
 // Raises ValueError unless each element can be written, and has memory of its own.
 int jaccl_py_array_require_writable(const struct jaccl_py_array *array);

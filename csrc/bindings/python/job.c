@@ -176,3 +176,23 @@ jaccl_py_job_run(struct jaccl_py_job *job, const struct jaccl_arguments *calls, 
     jaccl_py_job_clear(job);
     return result;
 }
+
+int jaccl_py_call_run(struct jaccl_py_group *group, const struct jaccl_arguments *call) {
+    struct jaccl_request request;
+    struct jaccl_error error;
+    if (!jaccl_request_start(&request, group->group, call, &error)) {
+        jaccl_py_raise_error(&error);
+        return -1;
+    }
+    int result = 0;
+    if (!jaccl_request_test(&request)) {
+        struct jaccl_py_job job = {.group = group, .requests = &request, .started = 1};
+        result = jaccl_py_job_wait(&job, group->owner->world, JACCL_FOREVER) > 0 ? 0 : -1;
+    }
+    if (result == 0 && !jaccl_request_succeeded(&request, &error)) {
+        jaccl_py_raise_error(&error);
+        result = -1;
+    }
+    jaccl_request_release(&request);
+    return result;
+}

@@ -64,4 +64,7 @@ void jaccl_py_job_clear(struct jaccl_py_job *job);
 PyObject *jaccl_py_job_run(struct jaccl_py_job *job, const struct jaccl_arguments *calls,
                            unsigned count);
 
+// Does the same for a lone call whose arrays need no job.
+int jaccl_py_call_run(struct jaccl_py_group *group, const struct jaccl_arguments *call);
+
 #endif

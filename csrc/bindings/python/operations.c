@@ -37,6 +37,22 @@ struct signature {
     enum jaccl_py_parameter positional[MAX_POSITIONAL + 2];
 };
 
+// The arguments of a call, by parameter. A mask costs less than clearing the objects would.
+struct values {
+    unsigned given;
+    PyObject *objects[JACCL_PY_PARAMETER_COUNT];
+};
+
+// Gives NULL for a parameter that was left out.
+static PyObject *value_of(const struct values *values, unsigned parameter) {
+    return values->given & BIT(parameter) ? values->objects[parameter] : NULL;
+}
+
+static void set_value(struct values *values, unsigned parameter, PyObject *object) {
+    values->given |= BIT(parameter);
+    values->objects[parameter] = object;
+}
+
 static bool takes(const struct signature *signature, unsigned parameter) {
     bool found = (signature->keyword_only & BIT(parameter)) != 0;
     for (unsigned index = 0; !found && index < signature->positional_count; index++) {
@@ -62,29 +78,30 @@ static unsigned find_parameter(const struct jaccl_py_state *state, PyObject *nam
 
 static int sort_arguments(const struct signature *signature, const struct jaccl_py_state *state,
                           PyObject *const *arguments, Py_ssize_t count, PyObject *keywords,
-                          PyObject **values) {
+                          struct values *values) {
+    values->given = 0;
     if (count > signature->positional_count) {
         PyErr_Format(PyExc_TypeError, "%s() takes at most %u positional arguments (%zd given)",
                      signature->name, signature->positional_count, count);
         return -1;
     }
     for (Py_ssize_t index = 0; index < count; index++) {
-        values[signature->positional[index]] = arguments[index];
+        set_value(values, signature->positional[index], arguments[index]);
     }
     Py_ssize_t keyword_count = keywords == NULL ? 0 : Py_SIZE(keywords);
     for (Py_ssize_t index = 0; index < keyword_count; index++) {
         PyObject *name = PyTuple_GetItem(keywords, index);
         unsigned parameter = find_parameter(state, name);
         bool known = takes(signature, parameter);
-        if (!known || values[parameter] != NULL) {
+        if (!known || value_of(values, parameter) != NULL) {
             PyErr_Format(PyExc_TypeError, "%s() got %s argument %R", signature->name,
                          known ? "multiple values for" : "an unexpected keyword", name);
             return -1;
         }
-        values[parameter] = arguments[count + index];
+        set_value(values, parameter, arguments[count + index]);
     }
     for (unsigned index = 0; index < signature->required; index++) {
-        if (values[signature->positional[index]] == NULL) {
+        if (value_of(values, signature->positional[index]) == NULL) {
             PyErr_Format(PyExc_TypeError, "%s() is missing the argument '%s'", signature->name,
                          parameter_names[signature->positional[index]]);
             return -1;
@@ -108,15 +125,19 @@ static int read_reduction(PyObject *op, enum jaccl_reduction *reduction) {
 }
 
 // The engine checks the range. A number too large for `number` becomes the nearest that fits.
-static int read_integer(PyObject *const *values, enum jaccl_py_parameter parameter,
+static int read_integer(const struct values *values, enum jaccl_py_parameter parameter,
                         int64_t *number) {
-    PyObject *value = values[parameter];
-    if (PyBool_Check(value) || !PyIndex_Check(value)) {
+    PyObject *value = value_of(values, parameter);
+    if (!PyLong_CheckExact(value) && (PyBool_Check(value) || !PyIndex_Check(value))) {
         PyErr_Format(PyExc_TypeError, "%s must be %s, not %R", parameter_names[parameter],
                      parameter == JACCL_PY_TAG ? "an integer" : "a rank", value);
         return -1;
     }
-    *number = PyNumber_AsSsize_t(value, NULL);
+    int overflow = 0;
+    *number = PyLong_AsLongLongAndOverflow(value, &overflow);
+    if (overflow != 0) {
+        *number = overflow > 0 ? INT64_MAX : INT64_MIN;
+    }
     return *number == -1 && PyErr_Occurred() ? -1 : 0;
 }
 
@@ -124,27 +145,29 @@ static PyObject *unless_none(PyObject *value) {
     return value == Py_None ? NULL : value;
 }
 
-static int read_address(PyObject *const *values, struct jaccl_py_invocation *given) {
-    given->from_any = given->operation == JACCL_PROBE && unless_none(values[JACCL_PY_SRC]) == NULL;
-    given->exchanges = values[JACCL_PY_DST] != NULL && values[JACCL_PY_SRC] != NULL;
+static int read_address(const struct values *values, struct jaccl_py_invocation *given) {
+    given->from_any =
+        given->operation == JACCL_PROBE && unless_none(value_of(values, JACCL_PY_SRC)) == NULL;
+    given->exchanges =
+        value_of(values, JACCL_PY_DST) != NULL && value_of(values, JACCL_PY_SRC) != NULL;
     int64_t *source = given->exchanges ? &given->source : &given->rank;
-    if ((values[JACCL_PY_DST] && read_integer(values, JACCL_PY_DST, &given->rank) < 0) ||
-        (values[JACCL_PY_SRC] && !given->from_any &&
+    if ((value_of(values, JACCL_PY_DST) && read_integer(values, JACCL_PY_DST, &given->rank) < 0) ||
+        (value_of(values, JACCL_PY_SRC) && !given->from_any &&
          read_integer(values, JACCL_PY_SRC, source) < 0) ||
-        (values[JACCL_PY_TAG] && read_integer(values, JACCL_PY_TAG, &given->tag) < 0)) {
+        (value_of(values, JACCL_PY_TAG) && read_integer(values, JACCL_PY_TAG, &given->tag) < 0)) {
         return -1;
     }
     if (given->tag < 0 || given->tag > JACCL_MAX_TAG) {
         // A rank that exchanges with itself makes no call for the engine to check.
-        PyErr_Format(PyExc_ValueError, "tag is %S, but tags go from 0 to %d", values[JACCL_PY_TAG],
-                     JACCL_MAX_TAG);
+        PyErr_Format(PyExc_ValueError, "tag is %S, but tags go from 0 to %d",
+                     value_of(values, JACCL_PY_TAG), JACCL_MAX_TAG);
         return -1;
     }
     return 0;
 }
 
-static int read_options(PyObject *const *values, struct jaccl_py_invocation *given) {
-    PyObject *timeout = values[JACCL_PY_TIMEOUT];
+static int read_options(const struct values *values, struct jaccl_py_invocation *given) {
+    PyObject *timeout = value_of(values, JACCL_PY_TIMEOUT);
     if (timeout != NULL && timeout != Py_None) {
         double seconds = 0;
         if (jaccl_py_timeout_from(timeout, false, &seconds) < 0) {
@@ -152,55 +175,59 @@ static int read_options(PyObject *const *values, struct jaccl_py_invocation *giv
         }
         given->timeout_ns = jaccl_py_seconds_to_ns(seconds);
     }
-    int truth = values[JACCL_PY_ASYNC_OP] ? PyObject_IsTrue(values[JACCL_PY_ASYNC_OP]) : 0;
+    int truth = value_of(values, JACCL_PY_ASYNC_OP)
+                    ? PyObject_IsTrue(value_of(values, JACCL_PY_ASYNC_OP))
+                    : 0;
     given->asynchronous = truth > 0;
     if (truth < 0) {
         return -1;
     }
-    return values[JACCL_PY_OP] ? read_reduction(values[JACCL_PY_OP], &given->reduction) : 0;
+    return value_of(values, JACCL_PY_OP)
+               ? read_reduction(value_of(values, JACCL_PY_OP), &given->reduction)
+               : 0;
 }
 
 static PyObject *invoke(const struct signature *signature, struct jaccl_py_group *group,
-                        PyObject *const *values) {
+                        const struct values *values) {
     struct jaccl_py_invocation given = {
         .operation = signature->operation,
         .reduction = signature->reduction,
-        .x = values[JACCL_PY_X],
-        .out = unless_none(values[JACCL_PY_OUT]),
-        .shape = values[JACCL_PY_SHAPE],
-        .dtype = values[JACCL_PY_DTYPE],
-        .counts = unless_none(values[JACCL_PY_COUNTS]),
-        .recv_counts = unless_none(values[JACCL_PY_RECV_COUNTS]),
+        .x = value_of(values, JACCL_PY_X),
+        .out = unless_none(value_of(values, JACCL_PY_OUT)),
+        .shape = value_of(values, JACCL_PY_SHAPE),
+        .dtype = value_of(values, JACCL_PY_DTYPE),
+        .counts = unless_none(value_of(values, JACCL_PY_COUNTS)),
+        .recv_counts = unless_none(value_of(values, JACCL_PY_RECV_COUNTS)),
     };
     if (read_options(values, &given) < 0 ||
-        (values[JACCL_PY_ROOT] && read_integer(values, JACCL_PY_ROOT, &given.rank) < 0) ||
+        (value_of(values, JACCL_PY_ROOT) && read_integer(values, JACCL_PY_ROOT, &given.rank) < 0) ||
         (jaccl_traits_of(given.operation)->message && read_address(values, &given) < 0)) {
         return NULL;
     }
     return jaccl_py_run(group, &given);
 }
 
-// With its helpers inlined, the arguments stay in registers.
-__attribute__((flatten, noinline)) static PyObject *
-call_method(const struct signature *signature, PyObject *self, PyObject *const *arguments,
-            Py_ssize_t count, PyObject *keywords) {
+static PyObject *call_method(const struct signature *signature, PyObject *self,
+                             PyObject *const *arguments, Py_ssize_t count, PyObject *keywords) {
     struct jaccl_py_group *group = (struct jaccl_py_group *)self;
-    PyObject *values[JACCL_PY_PARAMETER_COUNT] = {NULL};
-    if (sort_arguments(signature, group->owner->state, arguments, count, keywords, values) < 0) {
+    struct values values;
+    if (sort_arguments(signature, group->owner->state, arguments, count, keywords, &values) < 0) {
         return NULL;
     }
-    return invoke(signature, group, values);
+    return invoke(signature, group, &values);
 }
 
-static PyObject *call_function(const struct signature *signature, PyObject *module,
-                               PyObject *const *arguments, Py_ssize_t count, PyObject *keywords) {
+__attribute__((flatten, noinline)) static PyObject *
+call_function(const struct signature *signature, PyObject *module, PyObject *const *arguments,
+              Py_ssize_t count, PyObject *keywords) {
     struct jaccl_py_state *state = PyModule_GetState(module);
-    PyObject *values[JACCL_PY_PARAMETER_COUNT] = {NULL};
-    if (sort_arguments(signature, state, arguments, count, keywords, values) < 0) {
+    struct values values;
+    if (sort_arguments(signature, state, arguments, count, keywords, &values) < 0) {
         return NULL;
     }
-    PyObject *group = jaccl_py_group_or_default(state, unless_none(values[JACCL_PY_GROUP]));
-    PyObject *result = group ? invoke(signature, (struct jaccl_py_group *)group, values) : NULL;
+    PyObject *group =
+        jaccl_py_group_or_default(state, unless_none(value_of(&values, JACCL_PY_GROUP)));
+    PyObject *result = group ? invoke(signature, (struct jaccl_py_group *)group, &values) : NULL;
     Py_XDECREF(group);
     return result;
 }
@@ -290,6 +317,7 @@ static PyObject *call_function(const struct signature *signature, PyObject *modu
         "Return once every rank has called this.")
 // clang-format on
 
+// Each method gets its own copy of the sorting, most of which its signature then folds away.
 // These two steps let a list of positional parameters expand into separate arguments.
 #define SIGNATURE(name, operation, reduction, mask, extra, required, count, ...)                   \
     {                                                                                              \
@@ -298,8 +326,8 @@ static PyObject *call_function(const struct signature *signature, PyObject *modu
         }                                                                                          \
     }
 #define DEFINE_ONE(caller, name, operation, reduction, mask, extra, ...)                           \
-    static PyObject *caller##_##name(PyObject *self, PyObject *const *arguments, Py_ssize_t count, \
-                                     PyObject *keywords) {                                         \
+    __attribute__((flatten)) static PyObject *caller##_##name(                                     \
+        PyObject *self, PyObject *const *arguments, Py_ssize_t count, PyObject *keywords) {        \
         static const struct signature signature =                                                  \
             SIGNATURE(name, operation, reduction, mask, extra, __VA_ARGS__);                       \
         return caller(&signature, self, arguments, count, keywords);                               \

@@ -198,20 +198,19 @@ static int copy_input(struct draft *draft) {
     return result;
 }
 
-static struct jaccl_arguments call_of(const struct jaccl_py_invocation *given) {
-    return (struct jaccl_arguments){
-        .operation = given->operation,
-        .reduction = given->reduction,
-        .background = given->asynchronous,
-        .from_any = given->from_any,
-        .rank = given->rank,
-        .tag = given->tag,
-        .timeout_ns = given->timeout_ns,
-    };
+static void begin_call(struct jaccl_arguments *call, const struct jaccl_py_invocation *given) {
+    *call = (struct jaccl_arguments){0};
+    call->operation = given->operation;
+    call->reduction = given->reduction;
+    call->background = given->asynchronous;
+    call->from_any = given->from_any;
+    call->rank = given->rank;
+    call->tag = given->tag;
+    call->timeout_ns = given->timeout_ns;
 }
 
 static struct jaccl_arguments *add_call(struct draft *draft) {
-    draft->calls[draft->call_count] = call_of(draft->given);
+    begin_call(&draft->calls[draft->call_count], draft->given);
     return &draft->calls[draft->call_count++];
 }
 
@@ -349,30 +348,52 @@ static PyObject *run_in_background(struct jaccl_py_group *group,
     return work;
 }
 
-// Most blocking calls whose latency matters have simple arrays, a result like x or x itself, and no
-// Work to wait for. They need none of the preparation above, which would take a third of their
-// time.
+// Most blocking calls whose latency matters have simple arrays, a result on every rank, blocks of
+// one length and no Work to wait for. They need none of the preparation above, which would take a
+// third of their time.
 static bool is_simple(const struct jaccl_py_group *group, const struct jaccl_py_invocation *given,
-                      struct jaccl_arguments *call) {
+                      struct jaccl_arguments *call, struct jaccl_py_block_counts *blocks) {
     const struct jaccl_traits *traits = jaccl_traits_of(given->operation);
-    if (given->x == NULL || given->exchanges || traits->input_has_blocks ||
-        traits->output_has_blocks || traits->receivers == JACCL_ROOT ||
-        group->owner->works.oldest != NULL) {
+    if (given->x == NULL || given->asynchronous || given->exchanges || given->counts != NULL ||
+        given->recv_counts != NULL || traits->receivers == JACCL_ROOT ||
+        given->operation == JACCL_SCATTER || group->owner->works.oldest != NULL) {
         return false;
     }
-    *call = call_of(given);
-    return jaccl_py_arrays_are_simple(given->x, given->out, call);
+    blocks->in_x = traits->input_has_blocks ? group->size : 0;
+    blocks->in_result = traits->output_has_blocks ? group->size : 0;
+    begin_call(call, given);
+    return jaccl_py_arrays_are_simple(given->x, given->out, *blocks, call);
 }
 
 // The caller's references keep x and out alive.
-static PyObject *run_simple(struct jaccl_py_job *job, const struct jaccl_py_invocation *given,
-                            struct jaccl_arguments *call) {
+static PyObject *run_simple(struct jaccl_py_group *group, const struct jaccl_py_invocation *given,
+                            struct jaccl_arguments *call, struct jaccl_py_block_counts blocks) {
+    PyObject *result = NULL;
     if (given->operation == JACCL_SEND || given->out != NULL) {
-        job->result = Py_NewRef(given->out != NULL ? given->out : given->x);
+        result = Py_NewRef(given->out != NULL ? given->out : given->x);
     } else {
-        job->result = jaccl_py_array_new_like(given->x, &call->output);
+        result = jaccl_py_array_new_result(given->x, blocks, &call->output);
     }
-    return job->result == NULL ? NULL : jaccl_py_job_run(job, call, 1);
+    if (result != NULL && jaccl_py_call_run(group, call) < 0) {
+        Py_CLEAR(result);
+    }
+    return result;
+}
+
+// Inlined, its large draft would burden the simple calls too.
+__attribute__((noinline)) static PyObject *run_prepared(struct jaccl_py_group *group,
+                                                        const struct jaccl_py_invocation *given) {
+    if (given->asynchronous) {
+        return run_in_background(group, given);
+    }
+    struct jaccl_request requests[JACCL_PY_MAX_REQUESTS];
+    struct jaccl_py_job job = {.group = group, .requests = requests};
+    struct draft draft;
+    if (prepare(&draft, &job, given) < 0) {
+        jaccl_py_job_clear(&job);
+        return NULL;
+    }
+    return jaccl_py_job_run(&job, draft.calls, draft.call_count);
 }
 
 PyObject *jaccl_py_run(struct jaccl_py_group *group, const struct jaccl_py_invocation *given) {
@@ -381,18 +402,8 @@ PyObject *jaccl_py_run(struct jaccl_py_group *group, const struct jaccl_py_invoc
         jaccl_py_works_sweep(owner) < 0) {
         return NULL;
     }
-    if (given->asynchronous) {
-        return run_in_background(group, given);
-    }
-    struct jaccl_request requests[JACCL_PY_MAX_REQUESTS];
-    struct jaccl_py_job job = {.group = group, .requests = requests};
-    struct draft draft;
-    if (is_simple(group, given, draft.calls)) {
-        return run_simple(&job, given, draft.calls);
-    }
-    if (prepare(&draft, &job, given) < 0) {
-        jaccl_py_job_clear(&job);
-        return NULL;
-    }
-    return jaccl_py_job_run(&job, draft.calls, draft.call_count);
+    struct jaccl_arguments call;
+    struct jaccl_py_block_counts blocks;
+    return is_simple(group, given, &call, &blocks) ? run_simple(group, given, &call, blocks)
+                                                   : run_prepared(group, given);
 }
