@@ -82,7 +82,7 @@ static bool check_blocks(const struct jaccl_group *group, const struct jaccl_arg
 
 bool jaccl_arguments_are_valid(const struct jaccl_group *group,
                                const struct jaccl_arguments *arguments, struct jaccl_error *error) {
-    if (jaccl_group_is_closed(group) || group->layout.size == 0) {
+    if (group->world->inherited || jaccl_group_refuses_calls(group) || group->layout.size == 0) {
         return !jaccl_world_is_inherited(group->world, error) &&
                JACCL_REFUSE(error, JACCL_CLOSED, "the group is closed");
     }

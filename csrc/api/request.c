@@ -22,6 +22,7 @@ struct uneven {
 struct request {
     struct jaccl_call call;
     struct uneven *uneven;
+    bool holds_group;
 };
 
 static_assert(sizeof(struct request) <= sizeof(struct jaccl_request), "raise JACCL_REQUEST_BYTES");
@@ -73,7 +74,8 @@ static void describe(struct jaccl_call *call, struct jaccl_group *group,
     bool message = jaccl_traits_of(arguments->operation)->message;
     bool from_any = arguments->operation == JACCL_PROBE && arguments->from_any;
     unsigned rank = from_any ? 0 : (unsigned)arguments->rank;
-    size_t even_bytes = jaccl_arguments_even_bytes(group, arguments);
+    size_t even_bytes = arguments->counts == NULL ? arguments->block_bytes
+                                                  : jaccl_arguments_even_bytes(group, arguments);
     call->group = group;
     call->pattern = (struct jaccl_pattern){
         .operation = arguments->operation,
@@ -91,8 +93,9 @@ static void describe(struct jaccl_call *call, struct jaccl_group *group,
         .kind = JACCL_FRAME_DATA,
     };
     call->peer = from_any ? JACCL_ANY_PEER : group->members[rank];
-    call->timeout_ns =
-        arguments->timeout_ns ? arguments->timeout_ns : jaccl_group_timeout_ns(group);
+    call->timeout_ns = arguments->timeout_ns
+                           ? arguments->timeout_ns
+                           : atomic_load_explicit(&group->timeout_ns, memory_order_relaxed);
     call->background = arguments->background;
     call->prelude = NULL;
     call->is_prelude = false;
@@ -111,10 +114,10 @@ static void attach_buffers(struct jaccl_call *call, const struct jaccl_arguments
     call->bypass_cache =
         (extents.input >= BYPASS_CACHE_BYTES || extents.output >= BYPASS_CACHE_BYTES) &&
         !(extents.input != 0 && call->input == call->output);
-    // A barrier combines its empty frames, so every call has kernels.
-    bool reduces = jaccl_traits_of(arguments->operation)->reduces;
-    enum jaccl_dtype dtype = reduces ? (enum jaccl_dtype)arguments->dtype : JACCL_UINT8;
-    enum jaccl_reduction reduction = reduces ? arguments->reduction : JACCL_SUM;
+}
+
+static void attach_kernels(struct jaccl_call *call, enum jaccl_dtype dtype,
+                           enum jaccl_reduction reduction) {
     call->final_kernel = jaccl_kernel_find(dtype, reduction);
     call->partial_kernel =
         reduction == JACCL_MEAN ? jaccl_kernel_find(dtype, JACCL_SUM) : call->final_kernel;
@@ -141,7 +144,8 @@ static void add_prelude(struct request *request, const struct jaccl_arguments *a
     call->received_bytes = request->uneven->received_bytes;
 }
 
-static bool attach_counts(struct request *request, const struct jaccl_arguments *arguments) {
+__attribute__((noinline)) static bool attach_counts(struct request *request,
+                                                    const struct jaccl_arguments *arguments) {
     struct jaccl_call *call = &request->call;
     const struct jaccl_layout *layout = &call->group->layout;
     bool exchanges = arguments->received_counts != NULL;
@@ -192,8 +196,8 @@ static void show_failure(struct jaccl_world *world, const char *name, struct jac
 }
 
 // Words why a call failed, or why the engine refused it.
-static void explain(const struct jaccl_call *call, enum jaccl_status status,
-                    struct jaccl_error *error) {
+__attribute__((cold, noinline)) static void
+explain(const struct jaccl_call *call, enum jaccl_status status, struct jaccl_error *error) {
     if (status == JACCL_CLOSED) {
         jaccl_error_set(error, status, 0, "the group is closed");
     } else if (status == JACCL_BAD_VALUE) {
@@ -222,8 +226,11 @@ bool jaccl_arguments_check(const struct jaccl_group *group, const struct jaccl_a
     return !failed;
 }
 
-bool jaccl_request_start(struct jaccl_request *request, struct jaccl_group *group,
-                         const struct jaccl_arguments *arguments, struct jaccl_error *error) {
+// Calling the steps one by one would cost a small call a twentieth of its time.
+__attribute__((flatten)) bool jaccl_request_start(struct jaccl_request *request,
+                                                  struct jaccl_group *group,
+                                                  const struct jaccl_arguments *arguments,
+                                                  struct jaccl_error *error) {
     struct request *inside = (struct request *)request;
     struct jaccl_call *call = &inside->call;
     if (!jaccl_arguments_are_valid(group, arguments, error)) {
@@ -235,6 +242,11 @@ bool jaccl_request_start(struct jaccl_request *request, struct jaccl_group *grou
     }
     describe(call, group, arguments);
     attach_buffers(call, arguments, extents);
+    if (jaccl_traits_of(arguments->operation)->reduces) {
+        attach_kernels(call, (enum jaccl_dtype)arguments->dtype, arguments->reduction);
+    } else if (arguments->operation == JACCL_BARRIER) {
+        attach_kernels(call, JACCL_UINT8, JACCL_SUM); // It combines its empty frames.
+    }
     inside->uneven = NULL;
     enum jaccl_status status = JACCL_NO_MEMORY;
     if (call->pattern.block_bytes != SIZE_MAX || attach_counts(inside, arguments)) {
@@ -245,7 +257,13 @@ bool jaccl_request_start(struct jaccl_request *request, struct jaccl_group *grou
         jaccl_free(inside->uneven);
         return false;
     }
-    jaccl_group_retain(group);
+    // Nothing looks at the group of a call that went well, and a small call would feel the cost of
+    // counting a reference.
+    inside->holds_group = !jaccl_call_done(call) ||
+                          atomic_load_explicit(&call->status, memory_order_relaxed) != JACCL_OK;
+    if (inside->holds_group) {
+        jaccl_group_retain(group);
+    }
     return true;
 }
 
@@ -255,8 +273,8 @@ bool jaccl_request_test(const struct jaccl_request *request) {
 
 bool jaccl_request_wait(struct jaccl_request *request, uint64_t duration_ns) {
     struct jaccl_call *call = call_of(request);
-    return call->group->world->inherited ? jaccl_call_done(call)
-                                         : jaccl_call_wait(call, duration_ns);
+    return jaccl_call_done(call) ||
+           (!call->group->world->inherited && jaccl_call_wait(call, duration_ns));
 }
 
 bool jaccl_request_succeeded(const struct jaccl_request *request, struct jaccl_error *error) {
@@ -274,6 +292,9 @@ unsigned jaccl_request_sender(const struct jaccl_request *request) {
 
 uint64_t jaccl_request_waits_for(const struct jaccl_request *request) {
     const struct jaccl_call *call = call_of(request);
+    if (jaccl_call_done(call)) {
+        return 0;
+    }
     struct jaccl_world *world = call->group->world;
     uint64_t peers = 0;
     for (unsigned index = 0; !world->inherited && index < call->part_count; index++) {
@@ -289,9 +310,11 @@ uint64_t jaccl_request_waits_for(const struct jaccl_request *request) {
 }
 
 void jaccl_request_release(struct jaccl_request *request) {
-    struct uneven *uneven = ((struct request *)request)->uneven;
-    if (uneven != NULL) {
-        jaccl_free(uneven);
+    struct request *inside = (struct request *)request;
+    if (inside->uneven != NULL) {
+        jaccl_free(inside->uneven);
     }
-    jaccl_group_release(call_of(request)->group);
+    if (inside->holds_group) {
+        jaccl_group_release(inside->call.group);
+    }
 }

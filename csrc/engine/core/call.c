@@ -1,15 +1,21 @@
 #include "engine/core/call.h"
 
-struct jaccl_call_info jaccl_call_info_of(const struct jaccl_call *call) {
+// Every call does this for the history, where copying a finished structure would stall the core.
+static void write_info(struct jaccl_call_info *info, const struct jaccl_call *call) {
     bool message = jaccl_header_is_message(&call->header);
-    return (struct jaccl_call_info){
-        .signature = call->header.signature,
-        .group = call->group->name,
-        .number = call->header.call,
-        // A prelude has the signature of the call that it serves, and is described as that call.
-        .operation = message ? (uint8_t)call->pattern.operation : call->header.signature.operation,
-        .peer = call->peer,
-    };
+    *info = (struct jaccl_call_info){0};
+    info->signature = call->header.signature;
+    info->group = call->group->name;
+    info->number = call->header.call;
+    // A prelude has the signature of the call that it serves, and is described as that call.
+    info->operation = message ? (uint8_t)call->pattern.operation : call->header.signature.operation;
+    info->peer = call->peer;
+}
+
+struct jaccl_call_info jaccl_call_info_of(const struct jaccl_call *call) {
+    struct jaccl_call_info info;
+    write_info(&info, call);
+    return info;
 }
 
 struct jaccl_call_info jaccl_call_info_of_part(const struct jaccl_part *part) {
@@ -91,6 +97,7 @@ static void queue_parts(struct jaccl_world *world, struct jaccl_call *call) {
     if (can_plan) {
         choose_plan(world, call, plan);
     }
+    call->starting = false;
     call->part_count = can_plan ? plan->wires : layout->wires;
     atomic_init(&call->spread, can_plan && plan->wires > 1 && !plan->threaded &&
                                    !call->background && !call->is_prelude &&
@@ -100,7 +107,7 @@ static void queue_parts(struct jaccl_world *world, struct jaccl_call *call) {
     atomic_init(&call->done, false);
     atomic_init(&call->moved_at_ns, 0);
     atomic_init(&call->started_ns, world->trace != NULL ? jaccl_clock_ns() : 0);
-    world->history.calls[world->history.count++ % JACCL_RECENT_CALLS] = jaccl_call_info_of(call);
+    write_info(&world->history.calls[world->history.count++ % JACCL_RECENT_CALLS], call);
     call->serial = world->history.count;
     queue_part(&world->wires[0], call);
     for (unsigned index = 1; index < call->part_count; index++) {
@@ -180,10 +187,15 @@ void jaccl_part_finish(struct jaccl_wire *wire, struct jaccl_part *part, enum ja
     }
     bool may_have_successor = call->background || call->is_prelude;
     atomic_store_explicit(&call->stream->finished, call->number + 1, memory_order_release);
-    // The call may be freed from here on. This store is sequentially consistent, so that either a
-    // new waiter sees it or jaccl_wire_unlock sees that waiter.
-    atomic_store(&call->done, true);
-    wire->ended_call = true;
+    // The call may be freed once it is done.
+    if (wire->index == 0 && call->starting) {
+        // Nobody can be waiting yet. A fence would stall this core until its frames had left.
+        atomic_store_explicit(&call->done, true, memory_order_release);
+    } else {
+        // Either a new waiter sees this store, or jaccl_wire_unlock sees that waiter.
+        atomic_store(&call->done, true);
+        wire->ended_call = true;
+    }
     // The stream's next call may be waiting on wires whose threads have gone to sleep.
     for (unsigned index = 0; may_have_successor && index < world->wire_count; index++) {
         if (index != wire->index) {

@@ -58,6 +58,7 @@ struct jaccl_call {
     uint32_t number;                // This is its place in its stream.
     unsigned sender;                // A probe leaves the group rank that it found here.
     unsigned part_count;
+    bool starting; // Only the thread that starts it knows of it. The first wire's lock guards this.
     atomic_bool spread; // Its caller drives all of its parts, as waking threads would take longer.
     atomic_uint parts_left;
     atomic_int status; // The world's failure has the details.

@@ -23,7 +23,8 @@ enum {
 
 // Each look goes through every part, so more parts get fewer looks in the same time.
 static unsigned spins_of(const struct jaccl_wire *wire) {
-    return wire->part_count == 0 ? 0 : wire->world->spins / wire->part_count;
+    unsigned spins = wire->world->spins;
+    return wire->part_count > 1 ? spins / wire->part_count : spins;
 }
 
 // Driving runs every call's steps, so a caller in a hurry may drive only if they are all short.
@@ -68,7 +69,9 @@ enum jaccl_status jaccl_call_start(struct jaccl_call *call) {
     bool background = call->background;
     if (status == JACCL_OK && call->small && !jaccl_call_is_spread(call) &&
         has_only_small_calls(wire)) {
+        call->starting = true;
         (void)jaccl_wire_drive(wire, call, background ? 0 : spins_of(wire));
+        call->starting = false;
     }
     if (status == JACCL_OK && !background && !jaccl_call_done(call)) {
         jaccl_wire_unlock(wire); // The caller is about to drive the wire itself.

@@ -4,8 +4,8 @@
 //
 // A flow is written as one long step, straight from its contributors to its receivers. A schedule
 // cuts that down to one chunk, and then replaces the two ends with the neighbours that the chunk
-// comes from and goes to. Only flow.c knows where blocks lie and how long they are, so the same
-// schedules serve even and uneven calls.
+// comes from and goes to. Only this module knows where blocks lie and how long they are, so the
+// same schedules serve even and uneven calls.
 #ifndef JACCL_ENGINE_SCHEDULES_FLOW_H
 #define JACCL_ENGINE_SCHEDULES_FLOW_H
 
@@ -22,8 +22,37 @@ void jaccl_mesh_plan(struct jaccl_plan *plan);
 void jaccl_ring_plan(struct jaccl_plan *plan);
 void jaccl_tree_plan(struct jaccl_plan *plan);
 
+static inline uint64_t jaccl_party_ranks(const struct jaccl_plan *plan, enum jaccl_party party,
+                                         unsigned owner) {
+    if (party == JACCL_EVERYONE) {
+        return jaccl_ranks_below(plan->layout->size);
+    }
+    return jaccl_rank_bit(party == JACCL_OWNER ? owner : plan->pattern.root);
+}
+
+// Where a block lies in its buffer. The index counts through all the rows of an all-to-all.
+static inline struct jaccl_span jaccl_block_span(const struct jaccl_pattern *pattern,
+                                                 size_t index) {
+    const size_t *offsets = pattern->offsets;
+    if (offsets == NULL) {
+        return (struct jaccl_span){index * pattern->block_bytes, pattern->block_bytes};
+    }
+    return (struct jaccl_span){offsets[index], offsets[index + 1] - offsets[index]};
+}
+
 // Sets `flow` to `owner`'s block, or to the whole buffer if it has no blocks.
-void jaccl_flow_of_block(const struct jaccl_plan *plan, unsigned owner, struct jaccl_step *flow);
+static inline void jaccl_flow_of_block(const struct jaccl_plan *plan, unsigned owner,
+                                       struct jaccl_step *flow) {
+    const struct jaccl_traits *traits = jaccl_traits_of(plan->pattern.operation);
+    struct jaccl_span block = jaccl_block_span(&plan->pattern, owner);
+    *flow = (struct jaccl_step){
+        .sources = jaccl_party_ranks(plan, traits->contributors, owner),
+        .targets = jaccl_party_ranks(plan, traits->receivers, owner),
+        .in_offset = traits->input_has_blocks ? block.offset : 0,
+        .out_offset = traits->output_has_blocks ? block.offset : 0,
+        .bytes = block.bytes,
+    };
+}
 
 // Sets `flow` to the block that one rank of an all-to-all has for another.
 void jaccl_flow_between(const struct jaccl_plan *plan, unsigned sender, unsigned receiver,

@@ -227,6 +227,9 @@ static void shm_commit(struct jaccl_link *base, const struct jaccl_header *heade
     } else if (payload != room) {
         jaccl_filler_copy(&link->filler, room, payload, header->length);
     }
+    // A send is usually followed by a look for the peer's frame. Starting that cache miss now lets
+    // it overlap with the miss on this end's own cell.
+    __builtin_prefetch(&link->in->cells[link->released % JACCL_SHM_CELLS]);
     publish(link, header, slot);
 }
 
