@@ -5,6 +5,7 @@ python benchmarks/waiting.py [waking] [threads]
 
 import statistics
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,7 +19,8 @@ TRANSPORTS = ("shm", "tcp", "emulated")
 # How long the receiver has waited, and how many trials that gets.
 WAITS = {0.001: 31, 0.02: 21, 0.1: 15, 1.0: 3}
 THREADS = 64
-CALLS = 30 * THREADS
+# The elements of a call, and the calls that each thread makes.
+RUNS = ((1, 3000), (1024, 1000), (65_536, 30), (1, 30))
 
 
 def latencies(world: jaccl.Group) -> list[float]:
@@ -48,30 +50,40 @@ def waking() -> str:
     return table(["Latency in us after a wait of", *(f"{w * 1e3:g} ms" for w in WAITS)], rows)
 
 
-def processor_seconds(groups: list[jaccl.Group], x: np.ndarray) -> float:
+def processor_seconds(groups: list[jaccl.Group], x: np.ndarray, calls: int) -> float:
     """What the process spends on one call, when each group has a thread of its own."""
+    starts = []
+
+    def start() -> None:
+        groups[0].barrier()
+        starts.append(time.process_time())
+
+    gate = threading.Barrier(len(groups), start, timeout=60)
 
     def add(group: jaccl.Group) -> None:
-        y = np.empty_like(x)
-        for _ in range(CALLS // len(groups)):
+        y = x.copy()
+        gate.wait()
+        for _ in range(calls // len(groups)):
             group.all_sum(x, out=y)
         require(y[-1] == 2, "a sum")
 
-    groups[0].barrier()
-    start = time.process_time()
     with ThreadPoolExecutor(len(groups)) as pool:
         list(pool.map(add, groups))
-    return (time.process_time() - start) / CALLS
+        return (time.process_time() - starts[0]) / calls
 
 
 def compare_threads(world: jaccl.Group) -> list[list[str]]:
     groups = [world.split(0) for _ in range(THREADS)]
     rows = []
-    for length in (1, 1000, 70_000):
+    for length, calls in RUNS:
         x = np.ones(length)
-        rounds = [[processor_seconds(groups[:n], x) for n in (1, THREADS)] for _ in range(3)]
-        one, many = np.median(rounds, axis=0)
-        rows.append([size_text(x.nbytes), *map(microseconds, (one, many)), f"{many / one:.1f}"])
+        rounds = [
+            [processor_seconds(groups[:n], x, calls * THREADS) for n in (1, THREADS)]
+            for _ in range(7)
+        ]
+        one, many = np.median(world.all_max(np.array(rounds)), axis=0)
+        label = f"{size_text(x.nbytes)}, {calls:,} calls a thread"
+        rows.append([label, *map(microseconds, (one, many)), f"{many / one:.1f}"])
     return rows
 
 

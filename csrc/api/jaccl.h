@@ -76,8 +76,9 @@ bool jaccl_arguments_overlap(const struct jaccl_group *group,
                              const struct jaccl_arguments *arguments);
 
 // Checks the arguments, and queues the call behind the earlier ones of its stream. A small call is
-// also run for a few microseconds, which often finishes it. False means that nothing was started,
-// and that there is no request to release.
+// also run for a few microseconds, which often finishes it. Once many threads have waited at the
+// same time, a call that is not in the background may be run for a millisecond. False means that
+// nothing was started, and that there is no request to release.
 bool jaccl_request_start(struct jaccl_request *request, struct jaccl_group *group,
                          const struct jaccl_arguments *arguments, struct jaccl_error *error);
 

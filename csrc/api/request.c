@@ -3,6 +3,7 @@
 #include "api/error.h"
 #include "engine/control/shutdown.h"
 #include "engine/control/trace_file.h"
+#include "engine/progress/starting.h"
 #include "engine/progress/waiting.h"
 
 enum {

@@ -3,7 +3,7 @@
 import math
 import resource
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -11,6 +11,8 @@ from support import ranks
 
 import jaccl
 from jaccl import testing
+
+CROWD = 8
 
 
 def test_no_stream_starves_among_many_threads():
@@ -38,6 +40,58 @@ def test_old_streams_get_their_turn_while_a_newer_one_never_stops():
         return overtook
 
     assert any(ranks.run(check, transport="shm"))
+
+
+def gather_a_crowd(world, pool, call):
+    """Rank 0's threads each wait in `call` on a group of their own, which rank 1 is given."""
+    groups = [world.split(0) for _ in range(CROWD)]
+    futures = [pool.submit(call, group) for group in groups if world.rank() == 0]
+    while not all(group.stats()["calls"] for group in groups[: len(futures)]):
+        time.sleep(0.01)
+    world.barrier()
+    return groups, futures
+
+
+@pytest.mark.parametrize("length", [1, 500_000])
+def test_a_crowd_is_served_while_another_thread_never_stops_calling(length):
+    def add(group):
+        return group.all_sum(np.full(length, group.rank() + 1.0))[-1]
+
+    def check(world):
+        with ThreadPoolExecutor(CROWD) as pool:
+            groups, futures = gather_a_crowd(world, pool, add)
+            futures = futures or [pool.submit(add, group) for group in groups]
+            while not world.all_min(np.array([all(future.done() for future in futures)]))[0]:
+                pass
+            return [future.result() for future in futures]
+
+    assert testing.run(check, transport="shm", processes=True) == [[3] * CROWD] * 2
+
+
+def test_a_failure_in_one_small_call_ends_the_calls_of_the_whole_crowd():
+    def check(world):
+        with ThreadPoolExecutor(CROWD) as pool:
+            _groups, futures = gather_a_crowd(world, pool, lambda group: group.barrier())
+            with pytest.raises(jaccl.MismatchError):
+                world.all_sum(np.ones(1 + world.rank()))
+            return [type(future.exception()) for future in futures]
+
+    assert testing.run(check, transport="shm", processes=True)[0] == [jaccl.MismatchError] * CROWD
+
+
+def test_a_patient_call_lets_another_thread_send_what_its_peer_is_waiting_for():
+    def check(world):
+        with ThreadPoolExecutor(CROWD) as pool:
+            groups, futures = gather_a_crowd(world, pool, lambda group: group.barrier())
+            wait(futures or [pool.submit(group.barrier) for group in groups])
+            for number in range(20):
+                if world.rank() == 0:
+                    pool.submit(lambda n=number: (time.sleep(0.002), world.send(n, 1)))
+                else:
+                    assert world.recv((), np.int64, 0) == number
+                assert world.all_sum(number) == 2 * number
+
+    testing.run(check, transport="shm", processes=True)
 
 
 @pytest.mark.parametrize(("spin", "sleeps"), [(0, True), (math.inf, False)])

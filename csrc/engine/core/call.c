@@ -174,6 +174,8 @@ void jaccl_part_finish(struct jaccl_wire *wire, struct jaccl_part *part, enum ja
     wire->unattended -= part->unattended;
     part->waits_for = 0;
     part->ended = true;
+    atomic_store_explicit(&wire->parts_ended, jaccl_wire_parts_ended(wire) + 1,
+                          memory_order_relaxed);
     if (status != JACCL_OK) {
         atomic_store(&call->status, (int)status);
     }

@@ -11,12 +11,22 @@ static void wake(struct jaccl_waiter *waiter) {
     }
 }
 
+// Needs the mutex.
+static void count(struct jaccl_waiters *waiters, int change) {
+    unsigned total = atomic_load_explicit(&waiters->count, memory_order_relaxed) + (unsigned)change;
+    atomic_store_explicit(&waiters->count, total, memory_order_relaxed);
+    if (total == JACCL_CROWD) {
+        atomic_store_explicit(&waiters->have_crowded, true, memory_order_relaxed);
+    }
+}
+
 void jaccl_waiters_join(struct jaccl_waiters *waiters, struct jaccl_waiter *waiter,
                         const atomic_bool *done, uint64_t moved_at_ns) {
     waiter->done = done;
     waiter->moved_at_ns = moved_at_ns;
     waiter->polls = waiter->told_done = waiter->has_event = false;
     jaccl_mutex_lock(&waiters->mutex);
+    count(waiters, 1);
     struct jaccl_waiter *before = atomic_load(&waiters->first);
     if (before == NULL || before->moved_at_ns <= moved_at_ns) {
         waiter->next = before;
@@ -33,6 +43,7 @@ void jaccl_waiters_join(struct jaccl_waiters *waiters, struct jaccl_waiter *wait
 
 void jaccl_waiters_leave(struct jaccl_waiters *waiters, struct jaccl_waiter *waiter) {
     jaccl_mutex_lock(&waiters->mutex);
+    count(waiters, -1);
     struct jaccl_waiter *before = atomic_load(&waiters->first);
     if (before == waiter) {
         atomic_store(&waiters->first, waiter->next);

@@ -25,12 +25,14 @@ struct jaccl_wire {
     unsigned part_count;
     unsigned unattended; // No caller drives this many of the queued parts, so the thread must.
     bool ended_call;     // A waiter may need waking once the lock is free.
+    atomic_uint parts_ended;
 
-    uint64_t neighbours;              // These have a link of their own.
-    uint64_t routed;                  // These have a route.
-    uint64_t routes_in_use;           // A call at either end has needed these routes.
-    uint64_t backlog;                 // These have output that needs flushing.
-    uint64_t obstructed;              // What a step needs may lie behind the next frame from these.
+    uint64_t neighbours;    // These have a link of their own.
+    uint64_t routed;        // These have a route.
+    uint64_t routes_in_use; // A call at either end has needed these routes.
+    uint64_t backlog;       // These have output that needs flushing.
+    uint64_t obstructed;    // What a step needs may lie behind the next frame from these.
+    uint64_t found_empty;   // These links had no frame, and are not polled again in this pass.
     struct jaccl_endpoint *endpoints; // They are indexed by world rank.
 
     struct jaccl_relay *relay;    // This is NULL unless a route passes through this rank.
@@ -48,10 +50,17 @@ struct jaccl_wire {
     pthread_t thread;
 };
 
+static inline unsigned jaccl_wire_parts_ended(const struct jaccl_wire *wire) {
+    return atomic_load_explicit(&wire->parts_ended, memory_order_relaxed);
+}
+
+static inline bool jaccl_wire_is_wanted(const struct jaccl_wire *wire) {
+    return atomic_load_explicit(&wire->wanted, memory_order_relaxed) != 0;
+}
+
 // Locks are held for microseconds. Several are taken in the order of their wires.
 static inline bool jaccl_wire_try_lock(struct jaccl_wire *wire) {
-    return atomic_load_explicit(&wire->wanted, memory_order_relaxed) == 0 &&
-           jaccl_lock_try(&wire->lock);
+    return !jaccl_wire_is_wanted(wire) && jaccl_lock_try(&wire->lock);
 }
 
 static inline void jaccl_wire_lock(struct jaccl_wire *wire) {

@@ -50,8 +50,14 @@ struct jaccl_world {
     struct jaccl_group *groups[JACCL_GROUP_BUCKETS];
     uint32_t groups_made;
 
-    // The first wire's lock guards these four.
+    // The first wire's lock guards these five.
     struct jaccl_history history;
+    struct jaccl_patience {
+        int64_t debt_ns; // It has been paid off for the calls up to `serial`.
+        uint64_t serial;
+        bool exhausted;
+        _Atomic int64_t lost_ns; // Waits need no lock to add what they have lost or gained here.
+    } patience;
     unsigned tags_in_use;
     uint64_t waited_ns[JACCL_MAX_RANKS]; // Each peer has kept this rank waiting for this long,
     uint64_t waited_until_ns;            // counted up to this time.

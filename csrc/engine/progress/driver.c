@@ -85,7 +85,7 @@ bool jaccl_wire_advance(struct jaccl_wire *wire) {
         }
         return false;
     }
-    wire->obstructed = 0;
+    wire->obstructed = wire->found_empty = 0;
     bool relaying = atomic_load_explicit(&wire->relaying, memory_order_relaxed);
     if (!advance_parts(wire)) {
         return clear_the_way(wire, wire->obstructed | (relaying ? wire->neighbours : 0));
@@ -112,7 +112,23 @@ bool jaccl_wire_drive(struct jaccl_wire *wire, const struct jaccl_call *call, un
             break;
         }
     } while (wire->parts != NULL && passes < PASSES_IN_A_TURN &&
-             (call == NULL || !jaccl_call_done(call)) &&
-             atomic_load_explicit(&wire->wanted, memory_order_relaxed) == 0);
+             (call == NULL || !jaccl_call_done(call)) && !jaccl_wire_is_wanted(wire));
     return passes > 0;
+}
+
+void jaccl_call_stop_spreading(struct jaccl_call *call) {
+    if (!jaccl_call_is_spread(call) || jaccl_call_done(call)) {
+        return;
+    }
+    atomic_store_explicit(&call->spread, false, memory_order_relaxed);
+    for (unsigned index = 1; index < call->part_count; index++) {
+        struct jaccl_wire *wire = &call->group->world->wires[index];
+        struct jaccl_part *part = &call->parts[index];
+        jaccl_wire_lock(wire);
+        if (!part->ended && !part->unattended) {
+            part->unattended = true;
+            wire->unattended++;
+        }
+        jaccl_wire_hand_over(wire);
+    }
 }

@@ -12,4 +12,13 @@ bool jaccl_wire_advance(struct jaccl_wire *wire);
 // nothing has moved `spins` times in a row. Tells whether anything moved.
 bool jaccl_wire_drive(struct jaccl_wire *wire, const struct jaccl_call *call, unsigned spins);
 
+// Each look goes through every part, so more parts get fewer looks in the same time.
+static inline unsigned jaccl_wire_spins(const struct jaccl_wire *wire) {
+    unsigned spins = wire->world->spins;
+    return wire->part_count > 1 ? spins / wire->part_count : spins;
+}
+
+// Leaves a spread call's other wires to their threads, once the caller stops polling them.
+void jaccl_call_stop_spreading(struct jaccl_call *call);
+
 #endif

@@ -79,7 +79,9 @@ static const void *find_frame(const struct attempt *attempt, unsigned rank) {
     const struct jaccl_frame *set_aside = window_of(attempt, peer)->set_aside.first;
     const struct jaccl_header *header = set_aside != NULL ? &set_aside->header : &endpoint->header;
     if (set_aside == NULL) {
-        if (endpoint->payload == NULL && !jaccl_endpoint_look(wire, endpoint)) {
+        if (endpoint->payload == NULL && ((wire->found_empty & jaccl_rank_bit(peer)) != 0 ||
+                                          !jaccl_endpoint_look(wire, endpoint))) {
+            wire->found_empty |= wire->neighbours & jaccl_rank_bit(peer);
             wire->obstructed |= endpoint->first_hop;
             (void)has_left(attempt, peer);
             return NULL;

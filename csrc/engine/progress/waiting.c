@@ -14,76 +14,14 @@ enum {
 #define LONGEST_SLEEP_NS (5 * JACCL_MILLISECOND)
 // Data ends a sleep in a link, so only failures and other threads' calls need it to be short.
 #define SHORTEST_LINK_SLEEP_NS JACCL_MILLISECOND
+#define STAND_BY_AFTER_NS (20 * JACCL_MICROSECOND)
+#define STAND_BY_NS (100 * JACCL_MICROSECOND)
 // A wire's thread shares the cores with the program's own computation.
 #define LONGEST_THREAD_SPIN_NS (100 * JACCL_MICROSECOND)
 
 // A peer may be stuck behind frames that no call here can use yet. Setting them aside at once would
 // mostly be wasted, as their turn usually comes within a frame's time.
 #define DRAIN_AFTER_NS (2 * JACCL_MILLISECOND)
-
-// Each look goes through every part, so more parts get fewer looks in the same time.
-static unsigned spins_of(const struct jaccl_wire *wire) {
-    unsigned spins = wire->world->spins;
-    return wire->part_count > 1 ? spins / wire->part_count : spins;
-}
-
-// Driving runs every call's steps, so a caller in a hurry may drive only if they are all short.
-static bool has_only_small_calls(const struct jaccl_wire *wire) {
-    const struct jaccl_part *part = wire->parts;
-    while (part != NULL && part->call->small) {
-        part = part->next;
-    }
-    return part == NULL;
-}
-
-// Leaves a spread call's other wires to their threads, once the caller stops polling them.
-static void stop_spreading(struct jaccl_call *call) {
-    if (!jaccl_call_is_spread(call) || jaccl_call_done(call)) {
-        return;
-    }
-    atomic_store_explicit(&call->spread, false, memory_order_relaxed);
-    for (unsigned index = 1; index < call->part_count; index++) {
-        struct jaccl_wire *wire = &call->group->world->wires[index];
-        struct jaccl_part *part = &call->parts[index];
-        jaccl_wire_lock(wire);
-        if (!part->ended && !part->unattended) {
-            part->unattended = true;
-            wire->unattended++;
-        }
-        jaccl_wire_hand_over(wire);
-    }
-}
-
-enum jaccl_status jaccl_call_start(struct jaccl_call *call) {
-    struct jaccl_world *world = call->group->world;
-    struct jaccl_wire *wire = &world->wires[0];
-    jaccl_wire_lock(wire);
-    // A caller polls the wires of one call only, and may wait for this one before an earlier one.
-    if (wire->part_count == 1) {
-        stop_spreading(wire->parts->call);
-    }
-    enum jaccl_status status = JACCL_CLOSED;
-    if (!jaccl_group_refuses_calls(call->group)) {
-        status = jaccl_call_queue(call);
-    }
-    bool background = call->background;
-    if (status == JACCL_OK && call->small && !jaccl_call_is_spread(call) &&
-        has_only_small_calls(wire)) {
-        call->starting = true;
-        (void)jaccl_wire_drive(wire, call, background ? 0 : spins_of(wire));
-        call->starting = false;
-    }
-    if (status == JACCL_OK && !background && !jaccl_call_done(call)) {
-        jaccl_wire_unlock(wire); // The caller is about to drive the wire itself.
-        return JACCL_OK;
-    }
-    bool wakes_caller = wire->unattended != 0 && jaccl_wire_has_callers(wire);
-    jaccl_wire_hand_over(wire);
-    if (wakes_caller) {
-        jaccl_waiters_wake_first(&world->waiters);
-    }
-    return status;
-}
 
 // Tells whether anything moved.
 static bool take_turn(struct jaccl_wire *wire, const struct jaccl_call *call, uint64_t idle_ns) {
@@ -93,7 +31,7 @@ static bool take_turn(struct jaccl_wire *wire, const struct jaccl_call *call, ui
         }
         jaccl_wire_drain(wire);
     }
-    return jaccl_wire_drive(wire, call, idle_ns == 0 ? spins_of(wire) : 0);
+    return jaccl_wire_drive(wire, call, idle_ns == 0 ? jaccl_wire_spins(wire) : 0);
 }
 
 // Gives how long to sleep after this much idleness, or 0 to keep the core.
@@ -151,6 +89,18 @@ static bool drive_every_wire(const struct jaccl_call *call, uint64_t now_ns, uin
     return moved;
 }
 
+// A thread whose call has ended needs a core, and will drive the wire itself in its next call. So
+// while other calls keep ending, the first waiter of a crowd sleeps and only looks now and then.
+static bool stands_by(const struct jaccl_wire *wire, struct jaccl_waiter *waiter,
+                      uint64_t idle_ns) {
+    unsigned parts_ended = jaccl_wire_parts_ended(wire);
+    if (idle_ns < STAND_BY_AFTER_NS || parts_ended == waiter->parts_ended) {
+        return false;
+    }
+    waiter->parts_ended = parts_ended;
+    return jaccl_waiters_are_a_crowd(wire->waiters);
+}
+
 // One round of a caller's wait: a turn at the wire if this waiter drives, and then a rest. Tells
 // whether anything moved.
 static bool wait_once(struct jaccl_call *call, struct jaccl_waiter *waiter, uint64_t now_ns,
@@ -166,7 +116,7 @@ static bool wait_once(struct jaccl_call *call, struct jaccl_waiter *waiter, uint
         }
         return moved;
     }
-    stop_spreading(call);
+    jaccl_call_stop_spreading(call);
     struct jaccl_link *link = NULL;
     if (drives && jaccl_wire_try_lock(wire)) {
         jaccl_wire_count_wait(wire, call, now_ns, idle_ns);
@@ -178,6 +128,9 @@ static bool wait_once(struct jaccl_call *call, struct jaccl_waiter *waiter, uint
         if (moved) {
             return true;
         }
+    }
+    if (drives && sleep_ns < STAND_BY_NS && stands_by(wire, waiter, idle_ns)) {
+        sleep_ns = STAND_BY_NS;
     }
     if (link != NULL) {
         sleep_ns = sleep_ns > SHORTEST_LINK_SLEEP_NS ? sleep_ns : SHORTEST_LINK_SLEEP_NS;
@@ -202,6 +155,7 @@ bool jaccl_call_wait(struct jaccl_call *call, uint64_t duration_ns) {
     uint64_t moved_at_ns = atomic_load_explicit(&call->moved_at_ns, memory_order_relaxed);
     moved_at_ns = moved_at_ns != 0 && moved_at_ns < now_ns ? moved_at_ns : now_ns;
     struct jaccl_waiter waiter;
+    waiter.parts_ended = jaccl_wire_parts_ended(&world->wires[0]);
     jaccl_waiters_join(&world->waiters, &waiter, &call->done, moved_at_ns);
     while (!jaccl_call_done(call) && now_ns - start_ns < duration_ns) {
         bool moved = wait_once(call, &waiter, now_ns, now_ns - moved_at_ns,
@@ -213,7 +167,7 @@ bool jaccl_call_wait(struct jaccl_call *call, uint64_t duration_ns) {
     }
     atomic_store_explicit(&call->moved_at_ns, moved_at_ns, memory_order_relaxed);
     jaccl_waiters_leave(&world->waiters, &waiter);
-    stop_spreading(call);
+    jaccl_call_stop_spreading(call);
     // The last waiter leaves whatever is unfinished to the wire's thread.
     if (!jaccl_waiters_any(&world->waiters)) {
         jaccl_wire_lock(&world->wires[0]);

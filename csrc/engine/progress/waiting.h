@@ -10,10 +10,6 @@
 
 #include "engine/core/call.h"
 
-// Queues the call. If it is small, this also drives it for a few microseconds, which is often
-// enough. Any status but JACCL_OK means that it was not started.
-enum jaccl_status jaccl_call_start(struct jaccl_call *call);
-
 // Waits until the call is done, or for `duration_ns`, and tells which.
 bool jaccl_call_wait(struct jaccl_call *call, uint64_t duration_ns);
 
