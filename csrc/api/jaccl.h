@@ -5,7 +5,8 @@
 // and groups are counted references. A group keeps its world alive, and a request its group.
 //
 // Any thread may call anything here, and nothing needs Python's GIL. Only jaccl_request_wait and
-// the last jaccl_world_release block. Making a world and its groups is in connect.h.
+// the last jaccl_world_release block for more than a millisecond. Making a world and its groups is
+// in connect.h.
 #ifndef JACCL_API_JACCL_H
 #define JACCL_API_JACCL_H
 

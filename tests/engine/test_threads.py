@@ -6,7 +6,7 @@ SOURCES = [
     *("csrc/links/shm/*.c", "csrc/base/failure.c", "csrc/base/platform.c"),
 ]
 SCENARIOS = [
-    *("mix calls", "abort in mid-transfer", "skip a call", "disagree"),
+    *("mix calls", "call in a crowd", "abort in mid-transfer", "skip a call", "disagree"),
     *("close with calls running", "need a leaver", "tags and probes", "uneven calls"),
 ]
 

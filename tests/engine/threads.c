@@ -13,6 +13,7 @@ enum {
     MAX_SIZE = 6,
     MAX_COUNT = 6000,
     ROUNDS = 12,
+    CROWD = 6,
 };
 
 #define PATIENCE_NS (100 * JACCL_SECOND)
@@ -22,7 +23,8 @@ struct rank {
     unsigned size;
     struct jaccl_world *world;
     struct jaccl_group *all;
-    struct jaccl_group *half; // This has the ranks of this one's parity.
+    struct jaccl_group *half;          // This has the ranks of this one's parity.
+    struct jaccl_group *copies[CROWD]; // Each of these has all the ranks.
     void (*scenario)(struct rank *);
     pthread_t thread;
 };
@@ -160,6 +162,26 @@ static void mix_calls(struct rank *rank) {
     jaccl_thread_join(thread);
 }
 
+static void *sum_every_round(void *group) {
+    for (unsigned round = 0; round < ROUNDS; round++) {
+        expect(start_sum(group, round, false), JACCL_OK, 0);
+    }
+    return NULL;
+}
+
+// The last rank is late, so that the others' threads all wait at once.
+static void call_in_a_crowd(struct rank *rank) {
+    pthread_t threads[CROWD];
+    jaccl_sleep(rank->rank == last_rank(rank) ? 50 * JACCL_MILLISECOND : 0);
+    for (unsigned index = 0; index < CROWD; index++) {
+        CHECK(jaccl_thread_start(&threads[index], sum_every_round, rank->copies[index]),
+              "no thread");
+    }
+    for (unsigned index = 0; index < CROWD; index++) {
+        jaccl_thread_join(threads[index]);
+    }
+}
+
 static void *abort_soon(void *argument) {
     struct jaccl_world *world = argument;
     jaccl_sleep(20 * JACCL_MILLISECOND);
@@ -288,6 +310,9 @@ static void *run_rank(void *argument) {
     rank->scenario(rank);
     jaccl_world_leave(rank->world);
     jaccl_world_release(rank->world); // The groups keep it alive.
+    for (unsigned index = 0; index < CROWD; index++) {
+        jaccl_group_release(rank->copies[index]);
+    }
     jaccl_group_release(rank->half);
     jaccl_group_release(rank->all);
     return NULL;
@@ -299,7 +324,7 @@ static unsigned parent_of(unsigned rank) {
 
 // The group has the ranks that differ from this one by multiples of `stride`.
 static struct jaccl_group *make_group(const struct rank *rank, enum jaccl_topology topology,
-                                      unsigned wires, unsigned stride) {
+                                      unsigned wires, unsigned stride, uint64_t name) {
     struct jaccl_error error;
     struct jaccl_group *group = jaccl_group_create(rank->world, &error);
     CHECK(group != NULL, "%s", error.text);
@@ -314,7 +339,6 @@ static struct jaccl_group *make_group(const struct rank *rank, enum jaccl_topolo
         parents[size] = (uint8_t)parent_of(size);
         numbers[size] = jaccl_group_number(group);
     }
-    uint64_t name = stride == 1 ? 0 : 1 + rank->rank % stride;
     struct jaccl_membership membership = {name,    topology, size,  wires,
                                           members, numbers,  order, parents};
     CHECK(jaccl_group_form(group, &membership, &error), "%s", error.text);
@@ -345,7 +369,7 @@ static void make_world(struct rank *rank, enum jaccl_topology topology, unsigned
         links[cell] = are_cabled(topology, size, low, cell / size + cell % size - low) ? wires : 0;
     }
     struct jaccl_settings settings = {
-        rank->rank, size, JACCL_SHM, links, PATIENCE_NS, JACCL_DEFAULT_SPIN_NS, .crowded = true,
+        rank->rank, size, JACCL_SHM, links, PATIENCE_NS, JACCL_DEFAULT_SPIN_NS, .crowded = size > 2,
     };
     struct jaccl_error error;
     struct jaccl_world *world = rank->world = jaccl_world_create(&settings, &error);
@@ -376,8 +400,11 @@ static void play(void (*scenario)(struct rank *), enum jaccl_topology topology, 
         struct rank *rank = &ranks[index];
         *rank = (struct rank){.rank = index, .size = size, .scenario = scenario};
         make_world(rank, topology, wires);
-        rank->all = make_group(rank, topology, wires, 1);
-        rank->half = make_group(rank, JACCL_MESH, wires, 2);
+        rank->all = make_group(rank, topology, wires, 1, 0);
+        rank->half = make_group(rank, JACCL_MESH, wires, 2, 1 + index % 2);
+        for (unsigned copy = 0; copy < CROWD; copy++) {
+            rank->copies[copy] = make_group(rank, topology, wires, 1, 3 + copy);
+        }
     }
     for (struct rank *rank = ranks; rank < ranks + size; rank++) {
         CHECK(jaccl_world_start(rank->world, NULL), "no thread");
@@ -395,6 +422,7 @@ int main(int count, char **arguments) {
         void (*run)(struct rank *);
     } scenarios[] = {
         {"mix calls", mix_calls},
+        {"call in a crowd", call_in_a_crowd},
         {"abort in mid-transfer", abort_in_mid_transfer},
         {"skip a call", skip_a_call},
         {"disagree", disagree},
