@@ -2,6 +2,7 @@
 
 #include <assert.h>
 #include <errno.h>
+#include <poll.h>
 #include <sched.h>
 #include <signal.h>
 #include <sys/socket.h>
@@ -73,6 +74,12 @@ static bool set_quality_of_service(pthread_attr_t *attributes) {
     return pthread_attr_set_qos_class_np(attributes, QOS_CLASS_USER_INITIATED, 0) == 0;
 }
 
+void jaccl_socket_wait(int descriptor, uint64_t timeout_ns) {
+    struct pollfd socket = {.fd = descriptor, .events = POLLIN};
+    // However this ends, the caller only looks at the socket again.
+    (void)poll(&socket, 1, (int)((timeout_ns + JACCL_MILLISECOND - 1) / JACCL_MILLISECOND));
+}
+
 bool jaccl_socket_owes_bytes(int descriptor) {
     int bytes = 0;
     socklen_t size = sizeof bytes;
@@ -128,6 +135,13 @@ static bool stays_on_this_host(int descriptor) {
     // What follows the family and the port is the address, in IPv4 and IPv6 alike.
     size_t skip = offsetof(struct sockaddr_in, sin_addr);
     return memcmp((char *)&ends[0] + skip, (char *)&ends[1] + skip, sizeof ends[0] - skip) == 0;
+}
+
+void jaccl_socket_wait(int descriptor, uint64_t timeout_ns) {
+    struct pollfd socket = {.fd = descriptor, .events = POLLIN};
+    struct timespec duration = to_timespec(timeout_ns);
+    // However this ends, the caller only looks at the socket again.
+    (void)ppoll(&socket, 1, &duration, NULL);
 }
 
 bool jaccl_socket_owes_bytes(int descriptor) {

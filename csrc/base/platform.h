@@ -72,6 +72,9 @@ void jaccl_event_destroy(struct jaccl_event *event);
 bool jaccl_thread_start(pthread_t *thread, void *(*run)(void *), void *argument);
 void jaccl_thread_join(pthread_t thread);
 
+// Waits until a socket may be readable, or for about this long. macOS counts whole milliseconds.
+void jaccl_socket_wait(int descriptor, uint64_t timeout_ns);
+
 // Tells whether a socket holds written bytes that a reset of the connection could still lose.
 bool jaccl_socket_owes_bytes(int descriptor);
 

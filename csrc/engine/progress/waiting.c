@@ -12,8 +12,9 @@ enum {
 #define YOUTH_NS (250 * JACCL_MILLISECOND)
 #define SHORTEST_SLEEP_NS (20 * JACCL_MICROSECOND)
 #define LONGEST_SLEEP_NS (5 * JACCL_MILLISECOND)
-// Data ends a sleep in a link, so only failures and other threads' calls need it to be short.
-#define SHORTEST_LINK_SLEEP_NS JACCL_MILLISECOND
+// Data ends a sleep in a link, but a core that has idled for long is slower to wake. So that sleep
+// is made longer only when other ranks need the core.
+#define CROWDED_LINK_SLEEP_NS JACCL_MILLISECOND
 #define STAND_BY_AFTER_NS (20 * JACCL_MICROSECOND)
 #define STAND_BY_NS (100 * JACCL_MICROSECOND)
 // A wire's thread shares the cores with the program's own computation.
@@ -133,7 +134,9 @@ static bool wait_once(struct jaccl_call *call, struct jaccl_waiter *waiter, uint
         sleep_ns = STAND_BY_NS;
     }
     if (link != NULL) {
-        sleep_ns = sleep_ns > SHORTEST_LINK_SLEEP_NS ? sleep_ns : SHORTEST_LINK_SLEEP_NS;
+        if (world->crowded && sleep_ns < CROWDED_LINK_SLEEP_NS) {
+            sleep_ns = CROWDED_LINK_SLEEP_NS;
+        }
         link->operations->await(link, sleep_ns < left_ns ? sleep_ns : left_ns);
         atomic_fetch_sub(&wire->link_sleepers, 1);
     } else if (drives && sleep_ns == 0) {

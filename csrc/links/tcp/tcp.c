@@ -5,7 +5,6 @@
 #include <inttypes.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <poll.h>
 #include <stdalign.h>
 #include <stddef.h>
 #include <string.h>
@@ -250,9 +249,7 @@ static bool tcp_pump(struct jaccl_link *base, bool thorough) {
 }
 
 static void tcp_await(struct jaccl_link *base, uint64_t timeout_ns) {
-    struct pollfd socket = {.fd = base->descriptor, .events = POLLIN};
-    // However this ends, the caller only looks at the link again.
-    (void)poll(&socket, 1, (int)((timeout_ns + JACCL_MILLISECOND - 1) / JACCL_MILLISECOND));
+    jaccl_socket_wait(base->descriptor, timeout_ns);
 }
 
 static void hang_up(struct tcp_link *link) {
