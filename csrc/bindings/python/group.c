@@ -103,13 +103,16 @@ static PyObject *kept_group(const struct jaccl_py_state *state) {
         PyErr_SetString(PyExc_ValueError, "there is no default group");
         return NULL;
     }
-    PyObject *last = Py_XNewRef(PyList_GetItem(keepers, Py_SIZE(keepers) - 1));
-    PyObject *keeper =
-        last ? PyObject_CallFunctionObjArgs(state->objects[JACCL_PY_GET_KEEPER], last, NULL) : NULL;
+    PyObject *keeper = Py_XNewRef(PyList_GetItem(keepers, Py_SIZE(keepers) - 1));
+    PyObject *get_keeper = state->objects[JACCL_PY_GET_KEEPER];
+    if (keeper != NULL && get_keeper != Py_None) {
+        PyObject *last = keeper;
+        keeper = PyObject_CallFunctionObjArgs(get_keeper, last, NULL);
+        Py_DECREF(last);
+    }
     PyObject *name = state->objects[JACCL_PY_KEYWORDS + JACCL_PY_GROUP];
     PyObject *group = keeper == NULL ? NULL : PyObject_GetAttr(keeper, name);
     Py_XDECREF(keeper);
-    Py_XDECREF(last);
     return group;
 }
 

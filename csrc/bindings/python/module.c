@@ -37,7 +37,8 @@ static PyObject *remember_dtype(PyObject *Py_UNUSED(module), PyObject *arguments
 static PyMethodDef functions[] = {
     {"find_default_with", jaccl_py_find_default_with, METH_VARARGS,
      "find_default_with(get_keeper, keepers, init, /)\n--\n\n"
-     "Let the functions use `get_keeper(keepers[-1]).group` while it is open, or else `init()`."},
+     "Let the functions use `get_keeper(keepers[-1]).group` while it is open, or else `init()`.\n"
+     "A `get_keeper` of None stands for the identity."},
     {"remember_dtype", remember_dtype, METH_VARARGS,
      "remember_dtype(code, name, /)\n--\n\nLet later errors call a dtype by its name."},
     {"kernel_instructions", kernel_instructions, METH_NOARGS,

@@ -95,6 +95,7 @@ def current() -> Default:
 @contextmanager
 def in_context(default: Default) -> Iterator[None]:
     """Give this thread another default group, so that one process can hold several ranks."""
+    _native.find_default_with(_of_context.get, _of_process, init)
     token = _of_context.set(default)
     try:
         yield
@@ -191,5 +192,6 @@ def _after_fork() -> None:
         default.after_fork()
 
 
-_native.find_default_with(_of_context.get, _of_process, init)
+# Asking the context takes a tenth of a small call, so that begins only once one has a default.
+_native.find_default_with(None, _of_process, init)
 os.register_at_fork(after_in_child=_after_fork)
