@@ -101,6 +101,7 @@ def test_a_failure_in_a_child_reaches_its_relatives():
     ranks.run(check)
 
 
+@pytest.mark.thorough
 def test_ten_thousand_splits_leave_memory_flat():
     def held_after(world, splits):
         for turn in range(splits):

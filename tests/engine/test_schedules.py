@@ -10,8 +10,11 @@ def checker(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "sizes",
-    [[*range(1, 10), 16, 33, 64], pytest.param(range(10, 64), marks=pytest.mark.thorough)],
-    ids=["some sizes", "the others"],
+    [
+        pytest.param(range(1, 10), id="small"),
+        pytest.param([16, 33, 64], id="large", marks=c_programs.THOROUGH_BY_DEFAULT),
+        pytest.param(range(10, 64), id="the others", marks=pytest.mark.thorough),
+    ],
 )
 def test_every_element_gets_each_contribution_exactly_once(checker, sizes):
     trials = int(c_programs.run(checker, *sizes))

@@ -1,5 +1,7 @@
 from support import c_programs
 
+pytestmark = c_programs.THOROUGH_BY_DEFAULT
+
 SOURCES = [
     *("tests/engine/threads.c", "tests/support/shared_mappings.c", "csrc/engine/**/*.c"),
     *("csrc/api/*.c", "csrc/kernels/*.c"),

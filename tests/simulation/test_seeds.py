@@ -10,12 +10,18 @@ from jaccl import _native
 from simulation import runner
 
 
-@pytest.mark.parametrize("seed", range(50))
+def seeds(count):
+    """`make test` runs the first third."""
+    later = range(count // 3, count)
+    return [*range(later.start), *(pytest.param(n, marks=pytest.mark.thorough) for n in later)]
+
+
+@pytest.mark.parametrize("seed", seeds(50))
 def test_a_random_program_gives_what_numpy_gives(seed):
     assert runner.run("programs", seed) == ("healthy", "exact")
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", seeds(60))
 def test_a_fault_gives_the_exact_result_or_the_right_error(seed):
     runner.run("faults", seed)
 

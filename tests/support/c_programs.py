@@ -11,12 +11,16 @@ import shlex
 import subprocess
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[2]
 OBJECTS = ROOT / "build" / "test-objects"
 FLAGS = [
     *("-std=c11", "-O2", "-g1", "-pthread", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror"),
     *("-D_GNU_SOURCE", "-D_DARWIN_C_SOURCE", f"-I{ROOT / 'csrc'}", f"-I{ROOT / 'tests'}"),
 ]
+# These marks leave a test out of `make test`, but not out of a run with another compiler.
+THOROUGH_BY_DEFAULT = [] if "JACCL_TEST_CC" in os.environ else [pytest.mark.thorough]
 
 
 def _words(variable, default=""):
