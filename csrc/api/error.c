@@ -1,7 +1,6 @@
 #include "api/error.h"
 
 #include <stdarg.h>
-#include <stdio.h>
 
 void jaccl_error_set(struct jaccl_error *error, enum jaccl_status status, uint64_t ranks,
                      const char *format, ...) {
@@ -10,10 +9,9 @@ void jaccl_error_set(struct jaccl_error *error, enum jaccl_status status, uint64
     }
     error->status = status;
     error->ranks = ranks;
+    error->text[0] = '\0';
     va_list arguments;
     va_start(arguments, format);
-    if (vsnprintf(error->text, sizeof error->text, format, arguments) < 0) {
-        error->text[0] = '\0';
-    }
+    jaccl_text_append_list(error->text, sizeof error->text, format, arguments);
     va_end(arguments);
 }

@@ -1,11 +1,9 @@
 #include "base/failure.h"
 
-#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 
-JACCL_PRINTF(3, 0)
-static void append(char *text, size_t capacity, const char *format, va_list arguments) {
+void jaccl_text_append_list(char *text, size_t capacity, const char *format, va_list arguments) {
     size_t used = strlen(text);
     if (vsnprintf(text + used, capacity - used, format, arguments) < 0) {
         text[used] = '\0';
@@ -22,7 +20,7 @@ enum jaccl_status jaccl_failure_set(struct jaccl_failure *failure, enum jaccl_st
     failure->message[0] = '\0';
     va_list arguments;
     va_start(arguments, format);
-    append(failure->message, sizeof failure->message, format, arguments);
+    jaccl_text_append_list(failure->message, sizeof failure->message, format, arguments);
     va_end(arguments);
     return status;
 }
@@ -30,6 +28,6 @@ enum jaccl_status jaccl_failure_set(struct jaccl_failure *failure, enum jaccl_st
 void jaccl_text_append(char *text, size_t capacity, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    append(text, capacity, format, arguments);
+    jaccl_text_append_list(text, capacity, format, arguments);
     va_end(arguments);
 }

@@ -4,6 +4,7 @@
 #ifndef JACCL_BASE_FAILURE_H
 #define JACCL_BASE_FAILURE_H
 
+#include <stdarg.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -41,5 +42,7 @@ enum jaccl_status jaccl_failure_set(struct jaccl_failure *failure, enum jaccl_st
 
 // Adds to the string in `text`, cutting off what does not fit.
 void jaccl_text_append(char *text, size_t capacity, const char *format, ...) JACCL_PRINTF(3, 4);
+void jaccl_text_append_list(char *text, size_t capacity, const char *format, va_list arguments)
+    JACCL_PRINTF(3, 0);
 
 #endif

@@ -1,7 +1,6 @@
 #include "engine/core/world.h"
 
 #include <stdarg.h>
-#include <stdio.h>
 #include <unistd.h>
 
 static bool init_wire(struct jaccl_world *world, unsigned index) {
@@ -76,9 +75,7 @@ void jaccl_world_fail(struct jaccl_world *world, enum jaccl_status status, uint6
     struct jaccl_failure failure = {.status = status, .ranks = ranks};
     va_list arguments;
     va_start(arguments, format);
-    if (vsnprintf(failure.message, sizeof failure.message, format, arguments) < 0) {
-        failure.message[0] = '\0';
-    }
+    jaccl_text_append_list(failure.message, sizeof failure.message, format, arguments);
     va_end(arguments);
     jaccl_world_adopt_failure(world, &failure);
 }
