@@ -65,9 +65,9 @@ struct jaccl_world *jaccl_world_create(const struct jaccl_settings *settings,
     world->tuning = jaccl_tuning_for(settings->transport);
     world->silence_ns = settings->timeout_ns;
     world->spin_ns = settings->spin_ns;
-    world->crowded = settings->crowded;
+    world->oversubscribed = settings->oversubscribed;
     // Either number takes some microseconds, since each look at a socket is a system call.
-    world->spins = settings->crowded ? 0 : settings->transport == JACCL_TCP ? 32 : 200;
+    world->spins = settings->oversubscribed ? 0 : settings->transport == JACCL_TCP ? 32 : 200;
     memcpy(world->wires_to, &settings->links[(size_t)settings->rank * size], size);
     if (!open_routes(world, error)) {
         jaccl_world_release(world);

@@ -29,7 +29,7 @@ struct jaccl_settings {
 
     uint64_t timeout_ns; // How long a peer that a call needs may send nothing at all.
     uint64_t spin_ns;    // How long a waiting call keeps its core before it starts to sleep.
-    bool crowded;        // Ranks outnumber cores, so spinning would only delay a peer.
+    bool oversubscribed; // Ranks outnumber cores, so spinning would only delay a peer.
 };
 
 // Gives a new reference, or NULL.

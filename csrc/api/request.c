@@ -102,6 +102,8 @@ static void describe(struct jaccl_call *call, struct jaccl_group *group,
     call->is_prelude = false;
     call->bypass_cache = false;
     call->small = true;
+    call->patient = false;
+    call->array_bytes = 0;
 }
 
 static void attach_buffers(struct jaccl_call *call, const struct jaccl_arguments *arguments,
@@ -110,11 +112,11 @@ static void attach_buffers(struct jaccl_call *call, const struct jaccl_arguments
     static char nothing;
     call->input = arguments->input != NULL ? arguments->input : &nothing;
     call->output = arguments->output != NULL ? arguments->output : &nothing;
+    call->array_bytes = extents.input > extents.output ? extents.input : extents.output;
     call->small = (extents.input != 0 ? extents.input : extents.output) <= SMALL_CALL_BYTES;
     // In place, each line has just been read, so writing it through the cache is free.
-    call->bypass_cache =
-        (extents.input >= BYPASS_CACHE_BYTES || extents.output >= BYPASS_CACHE_BYTES) &&
-        !(extents.input != 0 && call->input == call->output);
+    call->bypass_cache = call->array_bytes >= BYPASS_CACHE_BYTES &&
+                         !(extents.input != 0 && call->input == call->output);
 }
 
 static void attach_kernels(struct jaccl_call *call, enum jaccl_dtype dtype,

@@ -369,7 +369,13 @@ static void make_world(struct rank *rank, enum jaccl_topology topology, unsigned
         links[cell] = are_cabled(topology, size, low, cell / size + cell % size - low) ? wires : 0;
     }
     struct jaccl_settings settings = {
-        rank->rank, size, JACCL_SHM, links, PATIENCE_NS, JACCL_DEFAULT_SPIN_NS, .crowded = size > 2,
+        rank->rank,
+        size,
+        JACCL_SHM,
+        links,
+        PATIENCE_NS,
+        JACCL_DEFAULT_SPIN_NS,
+        .oversubscribed = size > 2,
     };
     struct jaccl_error error;
     struct jaccl_world *world = rank->world = jaccl_world_create(&settings, &error);

@@ -11,17 +11,17 @@ static struct jaccl_py_world *as_world(PyObject *self) {
 }
 
 static PyObject *world_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
-    static char *names[] = {"rank",    "size", "transport", "links",
-                            "timeout", "spin", "crowded",   NULL};
+    static char *names[] = {"rank",    "size", "transport",      "links",
+                            "timeout", "spin", "oversubscribed", NULL};
     struct jaccl_settings settings = {0};
     unsigned transport = 0;
     Py_ssize_t cells = 0;
     double timeout = 0;
     double spin = 0;
-    int crowded = 0;
+    int oversubscribed = 0;
     if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "IIIy#d|$dp", names, &settings.rank,
                                      &settings.size, &transport, &settings.links, &cells, &timeout,
-                                     &spin, &crowded)) {
+                                     &spin, &oversubscribed)) {
         return NULL;
     }
     if ((size_t)cells != (size_t)settings.size * settings.size) {
@@ -31,7 +31,7 @@ static PyObject *world_new(PyTypeObject *type, PyObject *arguments, PyObject *ke
     settings.transport = (enum jaccl_transport)transport;
     settings.timeout_ns = jaccl_py_seconds_to_ns(timeout);
     settings.spin_ns = jaccl_py_seconds_to_ns(spin);
-    settings.crowded = crowded;
+    settings.oversubscribed = oversubscribed;
     PyObject *self = PyType_GenericAlloc(type, 0);
     if (self == NULL) {
         return NULL;

@@ -40,9 +40,11 @@ struct jaccl_call {
     char *output;
     jaccl_kernel *partial_kernel;
     jaccl_kernel *final_kernel;
+    size_t array_bytes; // This is the size of the larger of its two arrays.
     uint64_t timeout_ns;
     bool background;
-    bool small; // It is often done in less time than its caller would need to start waiting.
+    bool small;   // It is often done in less time than its caller would need to start waiting.
+    bool patient; // Its caller is waiting for it in its start; see progress/patience.h.
     bool bypass_cache;
     uint8_t peer; // A message has the world rank of its other end here, or JACCL_ANY_PEER.
 

@@ -38,7 +38,7 @@ struct jaccl_world {
     uint64_t silence_ns; // A peer that a call needs may send nothing at all for this long.
     uint64_t spin_ns;    // A waiting call keeps its core for this long.
     unsigned spins;      // A driver looks this often before it reads the clock.
-    bool crowded;        // Ranks outnumber cores.
+    bool oversubscribed; // Ranks outnumber cores.
 
     atomic_int health;
     atomic_bool leaving;

@@ -1,5 +1,5 @@
 // Driving a wire means giving each of its parts a turn, again and again, and clearing away whatever
-// frames are in their way. Both functions need the wire's lock, and neither blocks.
+// frames are in their way. A function that is given a wire needs its lock, and does not block.
 #ifndef JACCL_ENGINE_PROGRESS_DRIVER_H
 #define JACCL_ENGINE_PROGRESS_DRIVER_H
 
@@ -18,7 +18,8 @@ static inline unsigned jaccl_wire_spins(const struct jaccl_wire *wire) {
     return wire->part_count > 1 ? spins / wire->part_count : spins;
 }
 
-// Leaves a spread call's other wires to their threads, once the caller stops polling them.
+// Leaves a spread call's other wires to their threads, once the caller stops polling them. It
+// takes their locks itself.
 void jaccl_call_stop_spreading(struct jaccl_call *call);
 
 #endif

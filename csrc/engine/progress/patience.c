@@ -29,14 +29,24 @@ static bool is_lowest_rank(const struct jaccl_call *call) {
     return lowest;
 }
 
+// A wait drives every call on the wire, and one turn at a long call would outlast its limit.
+static bool has_only_short_calls(const struct jaccl_wire *wire) {
+    const struct jaccl_part *part = wire->parts;
+    while (part != NULL && part->call->array_bytes <= MOST_PATIENT_BYTES) {
+        part = part->next;
+    }
+    return part == NULL;
+}
+
 bool jaccl_call_is_patient(const struct jaccl_call *call) {
     struct jaccl_world *world = call->group->world;
-    if (world->crowded || call->pattern.block_bytes > MOST_PATIENT_BYTES || !is_lowest_rank(call)) {
+    // The caller of a send may be about to start the receive that its peer needs first.
+    if (world->oversubscribed || call->pattern.operation == JACCL_SEND || !is_lowest_rank(call) ||
+        call->array_bytes > MOST_PATIENT_BYTES || !has_only_short_calls(&world->wires[0])) {
         return false;
     }
     struct jaccl_patience *patience = &world->patience;
-    uint64_t calls_ns =
-        (call->serial - patience->serial) * SLEEPING_CALL_NS + call->pattern.block_bytes;
+    uint64_t calls_ns = (call->serial - patience->serial) * SLEEPING_CALL_NS + call->array_bytes;
     int64_t debt_ns = patience->debt_ns + atomic_exchange(&patience->lost_ns, 0) -
                       (int64_t)(calls_ns / PAYMENT_DIVISOR);
     patience->debt_ns = debt_ns > 0 ? debt_ns : 0;
@@ -49,10 +59,12 @@ void jaccl_call_wait_patiently(struct jaccl_call *call) {
     struct jaccl_world *world = call->group->world;
     uint64_t limit_ns = world->spin_ns < PATIENCE_NS ? world->spin_ns : PATIENCE_NS;
     uint64_t start_ns = jaccl_clock_ns();
+    call->patient = true;
     bool done = jaccl_call_wait(call, limit_ns);
+    call->patient = false;
     // Any time beyond the limit is time in which this thread did not run.
     uint64_t waited_ns = jaccl_clock_ns() - start_ns;
     waited_ns = waited_ns < limit_ns ? waited_ns : limit_ns;
-    uint64_t saved_ns = done ? SLEEPING_CALL_NS + call->pattern.block_bytes : 0;
+    uint64_t saved_ns = done ? SLEEPING_CALL_NS + call->array_bytes : 0;
     atomic_fetch_add(&world->patience.lost_ns, (int64_t)waited_ns - (int64_t)saved_ns);
 }

@@ -14,7 +14,7 @@ enum {
 #define LONGEST_SLEEP_NS (5 * JACCL_MILLISECOND)
 // Data ends a sleep in a link, but a core that has idled for long is slower to wake. So that sleep
 // is made longer only when other ranks need the core.
-#define CROWDED_LINK_SLEEP_NS JACCL_MILLISECOND
+#define OVERSUBSCRIBED_SLEEP_NS JACCL_MILLISECOND
 #define STAND_BY_AFTER_NS (20 * JACCL_MICROSECOND)
 #define STAND_BY_NS (100 * JACCL_MICROSECOND)
 // A wire's thread shares the cores with the program's own computation.
@@ -46,7 +46,7 @@ static uint64_t sleep_ns_after(uint64_t idle_ns, uint64_t spin_ns) {
 }
 
 static void keep_core(const struct jaccl_world *world) {
-    if (world->crowded) {
+    if (world->oversubscribed) {
         jaccl_yield();
     } else {
         jaccl_pause();
@@ -130,12 +130,13 @@ static bool wait_once(struct jaccl_call *call, struct jaccl_waiter *waiter, uint
             return true;
         }
     }
-    if (drives && sleep_ns < STAND_BY_NS && stands_by(wire, waiter, idle_ns)) {
+    // A patient caller may hold the GIL, and then no other thread would drive in its place.
+    if (drives && !call->patient && sleep_ns < STAND_BY_NS && stands_by(wire, waiter, idle_ns)) {
         sleep_ns = STAND_BY_NS;
     }
     if (link != NULL) {
-        if (world->crowded && sleep_ns < CROWDED_LINK_SLEEP_NS) {
-            sleep_ns = CROWDED_LINK_SLEEP_NS;
+        if (world->oversubscribed && sleep_ns < OVERSUBSCRIBED_SLEEP_NS) {
+            sleep_ns = OVERSUBSCRIBED_SLEEP_NS;
         }
         link->operations->await(link, sleep_ns < left_ns ? sleep_ns : left_ns);
         atomic_fetch_sub(&wire->link_sleepers, 1);

@@ -4,7 +4,8 @@
 // A wait has three ages. At first the thread keeps its core and polls. While the wait is young it
 // takes short sleeps, so that a pipeline stage still wakes within microseconds of its data. After
 // that its sleeps grow, until waiting costs next to nothing. Where a link can block until data
-// comes, the thread sleeps in the link, and wakes at once at any age.
+// comes, the thread sleeps in the link, and wakes at once at any age. Among many waiting threads,
+// the one that drives also sleeps for as long as other threads' calls keep ending.
 #ifndef JACCL_ENGINE_PROGRESS_WAITING_H
 #define JACCL_ENGINE_PROGRESS_WAITING_H
 

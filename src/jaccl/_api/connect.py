@@ -181,7 +181,7 @@ def _link(
 
 def _assemble(config: Config, options: Options, transport: str, links: Links) -> Group:
     # Spinning only delays a peer that needs this core.
-    crowded = transport in ("shm", "emulated") and config.size > _cores()
+    oversubscribed = transport in ("shm", "emulated") and config.size > _cores()
     world = _native.World(
         config.rank,
         config.size,
@@ -189,7 +189,7 @@ def _assemble(config: Config, options: Options, transport: str, links: Links) ->
         b"".join(map(bytes, config.cabling.counts)),
         options.timeout,
         spin=options.spin,
-        crowded=crowded,
+        oversubscribed=oversubscribed,
     )
     for (wire, _), link in links.items():
         world.add_link(wire, link)
