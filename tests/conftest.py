@@ -23,10 +23,6 @@ def pytest_addoption(parser):
     parser.addoption("--omit-passed", type=Path, help="leave out the tests that this file lists")
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "thorough: too slow for `make test`; CI runs it")
-
-
 def pytest_collection_modifyitems(config, items):
     if record := config.getoption("--omit-passed"):
         passed = set(record.read_text().splitlines())
