@@ -63,6 +63,9 @@ static bool check_blocks(const struct jaccl_group *group, const struct jaccl_arg
                          struct jaccl_error *error) {
     const struct jaccl_traits *traits = jaccl_traits_of(arguments->operation);
     if (!traits->input_has_blocks && !traits->output_has_blocks) {
+        if (arguments->block_bytes > PTRDIFF_MAX) {
+            return JACCL_REFUSE(error, JACCL_BAD_VALUE, "the buffer is too long");
+        }
         return arguments->counts == NULL ||
                JACCL_REFUSE(error, JACCL_BAD_VALUE, "%s takes no counts", traits->name);
     }

@@ -75,8 +75,7 @@ static void describe(struct jaccl_call *call, struct jaccl_group *group,
     bool message = jaccl_traits_of(arguments->operation)->message;
     bool from_any = arguments->operation == JACCL_PROBE && arguments->from_any;
     unsigned rank = from_any ? 0 : (unsigned)arguments->rank;
-    size_t even_bytes = arguments->counts == NULL ? arguments->block_bytes
-                                                  : jaccl_arguments_even_bytes(group, arguments);
+    size_t even_bytes = jaccl_arguments_even_bytes(group, arguments);
     call->group = group;
     call->pattern = (struct jaccl_pattern){
         .operation = arguments->operation,

@@ -10,6 +10,7 @@ SOURCES = [
 SCENARIOS = [
     *("mix calls", "call in a crowd", "abort in mid-transfer", "skip a call", "disagree"),
     *("close with calls running", "need a leaver", "tags and probes", "uneven calls"),
+    "ask for too much",
 ]
 
 

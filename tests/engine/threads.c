@@ -305,6 +305,18 @@ static void uneven_calls(struct rank *rank) {
     }
 }
 
+static void ask_for_too_much(struct rank *rank) {
+    for (unsigned operation = 0; operation < JACCL_OPERATION_COUNT; operation++) {
+        struct job *job = prepare(rank->all, operation, (rank->rank + 1) % rank->size, 0);
+        job->arguments.dtype = JACCL_UINT8;
+        job->arguments.block_bytes = SIZE_MAX;
+        struct jaccl_error error = finish(start(job, false));
+        CHECK(error.status == JACCL_BAD_VALUE && strstr(error.text, "too long") != NULL,
+              "operation %u: %s", operation, error.text);
+    }
+    expect(start_sum(rank->all, 1, false), JACCL_OK, 0);
+}
+
 static void *run_rank(void *argument) {
     struct rank *rank = argument;
     rank->scenario(rank);
@@ -436,6 +448,7 @@ int main(int count, char **arguments) {
         {"need a leaver", need_a_leaver},
         {"tags and probes", tags_and_probes},
         {"uneven calls", uneven_calls},
+        {"ask for too much", ask_for_too_much},
     };
     CHECK(count == 2, "name a scenario");
     for (size_t index = 0; index < sizeof scenarios / sizeof *scenarios; index++) {
