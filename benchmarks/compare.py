@@ -161,6 +161,7 @@ def report_floor() -> str:
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder, "floor")
         command = [*shlex.split(os.environ.get("CC", "cc")), "-O2", "-pthread", f"-I{csrc}"]
+        command += ["-D_GNU_SOURCE", "-D_DARWIN_C_SOURCE"]
         command += [HERE / "floor.c", csrc / "base/platform.c", "-o", program]
         subprocess.run(command, check=True, timeout=120)
         exchange = float(subprocess.check_output([program], timeout=120))
