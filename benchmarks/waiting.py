@@ -65,7 +65,7 @@ def processor_seconds(groups: list[jaccl.Group], x: np.ndarray, calls: int) -> f
         gate.wait()
         for _ in range(calls // len(groups)):
             group.all_sum(x, out=y)
-        require(y[-1] == 2, "a sum")
+        require(y[-1] == group.size(), "a sum")
 
     with ThreadPoolExecutor(len(groups)) as pool:
         list(pool.map(add, groups))
@@ -74,22 +74,26 @@ def processor_seconds(groups: list[jaccl.Group], x: np.ndarray, calls: int) -> f
 
 def compare_threads(world: jaccl.Group) -> list[list[str]]:
     groups = [world.split(0) for _ in range(THREADS)]
+    # Groups of one never wait, so they show what Python's own changes of thread cost.
+    lone_groups = [world.split(world.rank()) for _ in range(THREADS)]
+    rivals = (groups[:1], groups, lone_groups[:1], lone_groups)
     rows = []
     for length, calls in RUNS:
         x = np.ones(length)
         rounds = [
-            [processor_seconds(groups[:n], x, calls * THREADS) for n in (1, THREADS)]
-            for _ in range(7)
+            [processor_seconds(each, x, calls * THREADS) for each in rivals] for _ in range(7)
         ]
-        one, many = np.median(world.all_max(np.array(rounds)), axis=0)
+        one, many, lone_one, lone_many = np.median(world.all_max(np.array(rounds)), axis=0)
         label = f"{size_text(x.nbytes)}, {calls:,} calls a thread"
-        rows.append([label, *map(microseconds, (one, many)), f"{many / one:.1f}"])
+        ratios = (f"{many / one:.1f}", f"{lone_many / lone_one:.1f}")
+        rows.append([label, *map(microseconds, (one, many)), *ratios])
     return rows
 
 
 def threads() -> str:
     rows = testing.run(compare_threads, transport="shm", processes=True)[0]
-    return table(["Processor us for an all-reduce of", "1 thread", f"{THREADS}", "ratio"], rows)
+    heading = ["Processor us for an all-reduce of", "1 thread", f"{THREADS}", "ratio"]
+    return table([*heading, "ratio on groups of one"], rows)
 
 
 if __name__ == "__main__":
