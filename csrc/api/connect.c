@@ -63,6 +63,7 @@ struct jaccl_world *jaccl_world_create(const struct jaccl_settings *settings,
     }
     world->cabling = cabling;
     world->tuning = jaccl_tuning_for(settings->transport);
+    world->max_payload_bytes = (uint32_t)world->tuning.chunk_bytes;
     world->silence_ns = settings->timeout_ns;
     world->spin_ns = settings->spin_ns;
     world->oversubscribed = settings->oversubscribed;

@@ -27,9 +27,8 @@ static const struct jaccl_tuning shm = {
 };
 
 static const struct jaccl_tuning tcp = {
-    .costs = {.hop_ns = 12000, .frame_ns = 3300, .copy_ns = 200, .wake_ns = 20000},
-    // A full frame would spill a few bytes into a third segment of 64 KiB.
-    .chunk_bytes = (128 * 1024) - 256,
+    .costs = {.hop_ns = 12000, .frame_ns = 5000, .copy_ns = 200, .wake_ns = 20000},
+    .chunk_bytes = JACCL_MAX_TCP_PAYLOAD_BYTES,
     .lag = 2,
 };
 
@@ -37,7 +36,7 @@ struct jaccl_tuning jaccl_tuning_for(enum jaccl_transport transport) {
     if (transport == JACCL_RDMA) {
         return rdma;
     }
-    return transport == JACCL_SHM ? shm : tcp;
+    return transport == JACCL_TCP ? tcp : shm;
 }
 
 struct jaccl_tuning jaccl_world_tuning(struct jaccl_world *world) {
@@ -47,8 +46,8 @@ struct jaccl_tuning jaccl_world_tuning(struct jaccl_world *world) {
     return tuning;
 }
 
-static bool is_chunk(size_t bytes) {
-    return bytes > 0 && bytes <= JACCL_MAX_PAYLOAD_BYTES && bytes % JACCL_GRAIN_BYTES == 0;
+static bool is_chunk(const struct jaccl_world *world, size_t bytes) {
+    return bytes > 0 && bytes <= world->max_payload_bytes && bytes % JACCL_GRAIN_BYTES == 0;
 }
 
 static bool are_costs(const struct jaccl_costs *costs) {
@@ -59,7 +58,7 @@ static bool are_costs(const struct jaccl_costs *costs) {
 
 bool jaccl_world_tune(struct jaccl_world *world, const struct jaccl_tuning *tuning,
                       struct jaccl_error *error) {
-    if (!is_chunk(tuning->chunk_bytes) || !are_costs(&tuning->costs) ||
+    if (!is_chunk(world, tuning->chunk_bytes) || !are_costs(&tuning->costs) ||
         tuning->lag > JACCL_MAX_LAG || tuning->choice > JACCL_ALWAYS_LARGE) {
         return JACCL_REFUSE(error, JACCL_BAD_VALUE, "that is no tuning");
     }

@@ -15,6 +15,9 @@
 enum {
     // Leaves a link 128 bytes of a 128 KiB frame for the header and its own envelope.
     JACCL_MAX_PAYLOAD_BYTES = 128 * 1024 - 128,
+    // Each frame costs TCP two system calls, so it carries longer ones than other links must. With
+    // its envelope, this just fits four segments of the largest size.
+    JACCL_MAX_TCP_PAYLOAD_BYTES = 256 * 1024 - 512,
     // What an urgent frame may carry, and how many of them a link keeps room for.
     JACCL_MAX_URGENT_BYTES = 2048,
     JACCL_URGENT_FRAMES = 2,
@@ -55,9 +58,17 @@ struct jaccl_header {
 
 static_assert(sizeof(struct jaccl_header) == 32, "the header is part of the wire protocol");
 
+// The frame that a link's user wants next, and the place where its payload belongs. A link that has
+// to copy what it receives may copy it straight there. The place is written only once a frame with
+// this header has begun to arrive.
+struct jaccl_expected_frame {
+    struct jaccl_header header; // The frame's may differ from it in `credits` alone.
+    void *place;
+};
+
 struct jaccl_link;
 
-// Payloads are aligned to at least 16 bytes.
+// Payloads that lie in a link are aligned to at least 16 bytes.
 struct jaccl_link_operations {
     // Room for the next frame's payload, or NULL if there is none now. Takes nothing until
     // `commit`, so a reservation may be abandoned; it lasts through `peek` and no other
@@ -99,6 +110,9 @@ struct jaccl_link {
     int descriptor;           // for a forked child to close, or -1
     bool needs_pump;          // output is held back until somebody pumps
     bool sends_from_anywhere; // a payload costs no less for lying in the reserved room
+
+    // The user may set this for the length of a `peek`, which may then give that frame's place.
+    const struct jaccl_expected_frame *expected;
 
     // Set by whichever operation finds the failure; `peek` then gives nothing more. A peer that
     // hangs up is JACCL_PEER_LOST, set only once all that it sent has been released. A failed link

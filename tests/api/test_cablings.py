@@ -132,6 +132,23 @@ def test_each_algorithm_is_exact_for_every_root_in_and_out_of_place(
     assert (found.kind, found.wires) == (topology, 2)
 
 
+@pytest.mark.parametrize("choice", [Choice.ALWAYS_SMALL, Choice.ALWAYS_LARGE], ids=lambda c: c.name)
+@pytest.mark.parametrize(
+    ("topology", "size"),
+    sampled(
+        [("mesh", 2), ("mesh", 3), ("ring", 4), ("ring", 5), ("tree", 5)],
+        lambda *shape: shape[1] < 5,
+    ),
+)
+def test_frames_that_tcp_reads_straight_into_the_output_spoil_nothing(topology, size, choice):
+    count = ranks.MAX_TCP_PAYLOAD_BYTES * 7 // 4 // 4
+    calls = [Collective(name, size, count, root=1) for name in COLLECTIVES]
+    calls.append(Collective("all_reduce", size, 2 * size * count))
+    calls.append(Collective("all_reduce", size, 2 * size * count, np.float16, "mean"))
+    options = {"topology": topology, "transport": "tcp", "tuning": Tuning(choice=choice)}
+    ranks.check_all(calls, size, ["out", "in place"], **options)
+
+
 @pytest.mark.parametrize(("topology", "size"), [("mesh", 2), ("mesh", 3), ("ring", 4), ("star", 4)])
 def test_sums_that_round_have_the_same_bits_on_every_rank_and_transport(topology, size):
     def digests(world):

@@ -89,6 +89,18 @@ def test_dear_frames_are_sent_whole_and_dear_copies_in_pieces():
         assert pieces >= 4
 
 
+@pytest.mark.parametrize("transport", ranks.TRANSPORTS)
+def test_chunks_fill_the_frames_of_their_transport_and_cannot_be_tuned_longer(transport):
+    longest = ranks.MAX_TCP_PAYLOAD_BYTES if transport == "tcp" else ranks.MAX_PAYLOAD_BYTES
+
+    def tune(world):
+        with pytest.raises(ValueError, match="no tuning"):
+            Tuning(chunk_bytes=longest + 64).apply(world)
+        return Tuning().apply(world)["chunk_bytes"]
+
+    assert ranks.run(tune, transport=transport) == [longest] * 2
+
+
 @pytest.mark.parametrize("async_op", [False, True])
 def test_a_call_on_several_cables_ends_although_its_caller_has_stopped_polling(async_op):
     def sum_with_a_late_peer(world):

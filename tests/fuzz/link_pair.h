@@ -5,6 +5,9 @@
 #include "fuzz/input.h"
 #include "links/link.h"
 
+// A link of this kind must give no payload that is longer.
+extern const uint32_t longest_payload;
+
 enum harm {
     HARM_NONE,
     HARM_LOSS,    // frames may stop coming, but none may be wrong

@@ -4,6 +4,8 @@
 #include "links/rdma/state.h"
 #include "support/check.h"
 
+const uint32_t longest_payload = JACCL_MAX_PAYLOAD_BYTES;
+
 enum {
     COMPLETIONS = 1024,
 };

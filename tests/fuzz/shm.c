@@ -4,6 +4,8 @@
 #include "links/shm/layout.h"
 #include "support/check.h"
 
+const uint32_t longest_payload = JACCL_MAX_PAYLOAD_BYTES;
+
 void open_pair(struct jaccl_link *ends[2]) {
     for (unsigned side = 0; side < 2; side++) {
         ends[side] = jaccl_shm_open(-1, 0, side, 1 - side, "the memory");

@@ -7,6 +7,8 @@
 #include "links/tcp/tcp.h"
 #include "support/check.h"
 
+const uint32_t longest_payload = JACCL_MAX_TCP_PAYLOAD_BYTES;
+
 // The link insists on a TCP socket, but a connection for each input would use up the ports.
 void open_pair(struct jaccl_link *ends[2]) {
     int sockets[2];

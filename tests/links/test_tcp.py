@@ -1,5 +1,6 @@
 """The TCP link against a bare socket, which writes and reads the frames by hand."""
 
+import ctypes
 import os
 import random
 import socket
@@ -9,11 +10,13 @@ import sys
 
 import pytest
 from support import c_programs
-from support.link_pairs import closing_all, make_header, socket_pair, tcp_pair
+from support.link_pairs import End, closing_all, make_header, read_payload, socket_pair, tcp_pair
 from support.meetings import PATIENCE, eventually, in_thread, results, skip_without_ipv6
+from support.ranks import MAX_TCP_PAYLOAD_BYTES
 
 from jaccl import LinkError, PeerLostError, _native
 
+# A Link sends no more than every kind of link can carry.
 LONGEST = _native.MAX_PAYLOAD_BYTES
 
 
@@ -43,12 +46,80 @@ def test_a_frame_that_arrives_byte_by_byte_is_given_only_when_whole(ends):
 def test_frames_are_found_wherever_reads_and_the_buffer_end(ends):
     link, far = ends
     chance = random.Random(0)
-    payloads = [chance.randbytes(chance.choice([0, 70, 9999, LONGEST])) for _ in range(60)]
+    lengths = [0, 70, 9999, LONGEST, MAX_TCP_PAYLOAD_BYTES]
+    payloads = [chance.randbytes(chance.choice(lengths)) for _ in range(60)]
     stream = b"".join(frame(sequence, each) for sequence, each in enumerate(payloads, 1))
     writer = in_thread(far.sendall, stream)
     for payload in payloads:
         assert eventually(link.try_receive) == payload
     assert results([writer]) == [None]
+
+
+@pytest.fixture
+def roomy_ends():
+    """An `End`, and a function that returns once the bytes it is given wait in the end's socket."""
+    with socket.socket() as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
+        listener.bind(("127.0.0.1", 0))
+        listener.listen()
+        far = socket.create_connection(listener.getsockname(), PATIENCE)
+        near = listener.accept()[0]
+
+    def deliver(data):
+        far.sendall(data)
+        eventually(lambda: near.recv(2 * len(data), socket.MSG_PEEK).endswith(data))
+
+    with far, near, closing_all(_native.tcp_link(os.dup(near.fileno()), 5, "the socket")) as links:
+        near.settimeout(PATIENCE)
+        yield End(*links), deliver
+
+
+LONG_PAYLOAD = random.Random(0).randbytes(100_001)
+LONG_HEADER = make_header(len(LONG_PAYLOAD))
+
+
+@pytest.mark.parametrize("ahead", [0, 10, 64, 5000])
+def test_the_expected_frame_is_read_straight_into_its_place(roomy_ends, ahead):
+    end, deliver = roomy_ends
+    place = ctypes.create_string_buffer(len(LONG_PAYLOAD) + 64)
+    stream = frame(1, LONG_PAYLOAD) + frame(2, b"next")
+    if ahead:
+        deliver(stream[:ahead])
+        assert end.peek() is None
+    deliver(stream[ahead:])
+    credits_apart = LONG_HEADER[:28] + b"\7" + LONG_HEADER[29:]
+    found = end.peek_expecting(credits_apart, place)
+    assert found == end.peek() == (LONG_HEADER, ctypes.addressof(place))
+    assert place.raw == LONG_PAYLOAD + bytes(64)
+    end.release()
+    assert end.link.try_receive() == b"next"
+
+
+@pytest.mark.parametrize("byte", [0, 8, 12, 16, 20, 24, 29, 30, 31])
+def test_no_other_frame_touches_the_place(roomy_ends, byte):
+    end, deliver = roomy_ends
+    place = ctypes.create_string_buffer(len(LONG_PAYLOAD))
+    other = bytearray(LONG_HEADER)
+    other[byte] ^= 1
+    deliver(frame(1, LONG_PAYLOAD))
+    assert read_payload(*end.peek_expecting(bytes(other), place)) == LONG_PAYLOAD
+    assert place.raw == bytes(len(place))
+
+
+@pytest.mark.parametrize("missing", [1, 31, 32, 20_000, 100_000])
+def test_a_frame_that_had_not_all_arrived_needs_its_place_no_longer(roomy_ends, missing):
+    end, deliver = roomy_ends
+    place = ctypes.create_string_buffer(len(LONG_PAYLOAD))
+    stream = frame(1, LONG_PAYLOAD)
+    deliver(stream[:64])
+    assert end.peek() is None
+    deliver(stream[64:-missing])
+    assert end.peek_expecting(LONG_HEADER, place) is None
+    assert place.raw.startswith(LONG_PAYLOAD[:32])
+    ctypes.memset(place, 0, len(place))
+    deliver(stream[-missing:])
+    assert end.link.try_receive() == LONG_PAYLOAD
+    assert place.raw == bytes(len(place))
 
 
 def test_partial_writes_put_exactly_the_documented_bytes_on_the_wire(ends):
@@ -69,7 +140,7 @@ def test_partial_writes_put_exactly_the_documented_bytes_on_the_wire(ends):
     [
         (frame(3, b"skipped one"), "expected frame 2, but got frame 3"),
         (frame(1, b"repeated"), "expected frame 2, but got frame 1"),
-        (frame(2, b"", LONGEST + 1), f"of {LONGEST + 1} bytes"),
+        (frame(2, b"", MAX_TCP_PAYLOAD_BYTES + 1), f"of {MAX_TCP_PAYLOAD_BYTES + 1} bytes"),
         (frame(2, b"", 2**32 - 1), "of 4294967295 bytes"),
     ],
     ids=["skipped", "repeated", "too long", "far too long"],

@@ -21,6 +21,14 @@ const void *end_peek(struct jaccl_link *link, struct jaccl_header *header) {
     return link->operations->peek(link, header);
 }
 
+const void *end_peek_expecting(struct jaccl_link *link, struct jaccl_header *header, void *place) {
+    struct jaccl_expected_frame expected = {.header = *header, .place = place};
+    link->expected = &expected;
+    const void *payload = link->operations->peek(link, header);
+    link->expected = NULL;
+    return payload;
+}
+
 void end_release(struct jaccl_link *link) {
     link->operations->release(link);
 }

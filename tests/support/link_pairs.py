@@ -76,6 +76,7 @@ def _library():
     with tempfile.TemporaryDirectory() as folder:
         library = ctypes.CDLL(str(c_programs.link(Path(folder, "end.so"), [compiled], ["-shared"])))
     library.end_reserve.restype = library.end_peek.restype = library.end_share.restype = c_void_p
+    library.end_peek_expecting.restype = c_void_p
     library.end_pump.restype = library.end_needs_pump.restype = c_bool
     return library
 
@@ -113,6 +114,12 @@ class End:
         """The header and the payload's address, or None."""
         header = ctypes.create_string_buffer(HEADER_BYTES)
         address = self._library.end_peek(self._address, header)
+        return None if address is None else (header.raw, address)
+
+    def peek_expecting(self, header, place):
+        """Like `peek`, but the payload of a frame with this header may go to the buffer `place`."""
+        header = ctypes.create_string_buffer(header, HEADER_BYTES)
+        address = self._library.end_peek_expecting(self._address, header, place)
         return None if address is None else (header.raw, address)
 
     def release(self):

@@ -7,8 +7,9 @@ from jaccl._transports import rdma_probe
 
 PROFILES = ["26.2", "26.3", "27"]
 TRANSPORTS = ["emulated", "shm", "tcp"]
-# The longest payload of a frame, as docs/protocol.md gives it.
+# The longest payloads of a frame, as docs/protocol.md gives them.
 MAX_PAYLOAD_BYTES = 130_944
+MAX_TCP_PAYLOAD_BYTES = 261_632
 
 
 def run(function, size=2, *, tuning=None, probe_frames=1, **options):

@@ -39,6 +39,8 @@ struct jaccl_world {
     uint64_t spin_ns;    // A waiting call keeps its core for this long.
     unsigned spins;      // A driver looks this often before it reads the clock.
     bool oversubscribed; // Ranks outnumber cores.
+    // Its data links carry frames of this much, whatever the tuning has become.
+    uint32_t max_payload_bytes;
 
     atomic_int health;
     atomic_bool leaving;

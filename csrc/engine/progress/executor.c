@@ -70,6 +70,36 @@ static void explain_wrong_frame(const struct attempt *attempt, unsigned peer,
     }
 }
 
+// Tells whether the step's output can hold the frame from `rank` until the step runs. That must be
+// the step's only frame, and the step must not need what the output holds now.
+static bool output_can_hold(const struct attempt *attempt, unsigned rank) {
+    const struct jaccl_step *step = attempt->step;
+    if ((step->targets & attempt->self) == 0 || step->partial != JACCL_NO_PARTIAL ||
+        (step->sources & ~attempt->self) != jaccl_rank_bit(rank)) {
+        return false;
+    }
+    return (step->sources & attempt->self) == 0 ||
+           attempt->call->input + step->in_offset != attempt->call->output + step->out_offset;
+}
+
+// Looks for the frame from `rank`, and lets the link put its payload straight into the output. Only
+// the world's failure can end the call with it still there, and frames are then dropped unread.
+static bool look(const struct attempt *attempt, struct jaccl_endpoint *endpoint, unsigned rank) {
+    const struct jaccl_step *step = attempt->step;
+    if (attempt->call->small || !output_can_hold(attempt, rank)) {
+        return jaccl_endpoint_look(attempt->wire, endpoint);
+    }
+    struct jaccl_expected_frame expected = {
+        .header = attempt->call->header,
+        .place = attempt->call->output + step->out_offset,
+    };
+    expected.header.length = (uint32_t)step->bytes; // A wide frame would not fit, nor match this.
+    endpoint->link->expected = &expected;
+    bool found = jaccl_endpoint_look(attempt->wire, endpoint);
+    endpoint->link->expected = NULL;
+    return found;
+}
+
 // Gives the payload that the member `rank` sent for this step, or NULL.
 static const void *find_frame(const struct attempt *attempt, unsigned rank) {
     unsigned peer = attempt->group->members[rank];
@@ -79,8 +109,8 @@ static const void *find_frame(const struct attempt *attempt, unsigned rank) {
     const struct jaccl_frame *set_aside = window_of(attempt, peer)->set_aside.first;
     const struct jaccl_header *header = set_aside != NULL ? &set_aside->header : &endpoint->header;
     if (set_aside == NULL) {
-        if (endpoint->payload == NULL && ((wire->found_empty & jaccl_rank_bit(peer)) != 0 ||
-                                          !jaccl_endpoint_look(wire, endpoint))) {
+        if (endpoint->payload == NULL &&
+            ((wire->found_empty & jaccl_rank_bit(peer)) != 0 || !look(attempt, endpoint, rank))) {
             wire->found_empty |= wire->neighbours & jaccl_rank_bit(peer);
             wire->obstructed |= endpoint->first_hop;
             (void)has_left(attempt, peer);
@@ -231,8 +261,11 @@ static void move_data(const struct attempt *attempt) {
     char *output = step->targets & attempt->self ? call->output + step->out_offset : NULL;
     if (attempt->source_count > 1) {
         jaccl_kernel *kernel = step->completes ? call->final_kernel : call->partial_kernel;
-        bool fills_room = attempt->first_room != NULL && (output == NULL || call->bypass_cache ||
-                                                          !attempt->first_room_is_optional);
+        // A frame that was put into the output has brought it into the cache already.
+        bool bypass_cache = output != NULL && call->bypass_cache && attempt->sources[0] != output &&
+                            attempt->sources[1] != output;
+        bool fills_room = attempt->first_room != NULL &&
+                          (output == NULL || bypass_cache || !attempt->first_room_is_optional);
         kernel(&(struct jaccl_combination){
             .sources = attempt->sources,
             .source_count = attempt->source_count,
@@ -240,7 +273,7 @@ static void move_data(const struct attempt *attempt) {
             .bytes = step->bytes,
             .target = output != NULL ? output : attempt->first_room,
             .second_target = output != NULL && fills_room ? attempt->first_room : NULL,
-            .bypass_cache = output != NULL && call->bypass_cache,
+            .bypass_cache = bypass_cache,
             .wide_result = step->wide_result,
             .wide_sources = jaccl_step_wide_places(step),
         });

@@ -107,7 +107,8 @@ struct jaccl_estimate jaccl_costs_estimate(const struct jaccl_costs *costs,
                                            const struct jaccl_load *load, size_t most_bytes) {
     size_t envelope = envelope_bytes(costs, load);
     size_t longest = ((size_t)LONGEST_CHUNK_BLOCKS * JACCL_COST_BLOCK_BYTES) - envelope;
-    longest = longest < most_bytes ? longest : most_bytes;
+    // Only a cable counts a frame's length in blocks.
+    longest = longest < most_bytes && costs->block_ns != 0 ? longest : most_bytes;
     longest = longest < load->flow_bytes ? longest : larger(1, load->flow_bytes);
     struct jaccl_estimate best = time_call(costs, load, longest);
     if (load->least_chunk_bytes >= longest) {

@@ -19,14 +19,15 @@
 enum {
     // Frames are padded to this, so that every payload is aligned just where it is received.
     BLOCK_BYTES = 64,
-    MAX_FRAME_BYTES = BLOCK_BYTES + JACCL_MAX_PAYLOAD_BYTES,
+    MAX_FRAME_BYTES = BLOCK_BYTES + JACCL_MAX_TCP_PAYLOAD_BYTES,
     OUT_BYTES = MAX_FRAME_BYTES + JACCL_URGENT_FRAMES * (BLOCK_BYTES + JACCL_MAX_URGENT_BYTES),
 
     // The link reads this far into its buffer, and further only to finish a frame that starts
-    // before this point. Once that frame is released the buffer is empty, and fills from its start
-    // again. So received bytes never have to be moved.
-    READ_AHEAD_BYTES = 256 * 1024,
-    IN_BYTES = READ_AHEAD_BYTES + MAX_FRAME_BYTES,
+    // before this point and to see the next envelope. Once that frame is released, the buffer fills
+    // from its start again. So short frames take one read, and most of a long one is still in the
+    // socket when its header shows whether it is the expected one.
+    READ_AHEAD_BYTES = 68 * 1024,
+    IN_BYTES = READ_AHEAD_BYTES + MAX_FRAME_BYTES + BLOCK_BYTES,
 
     // Copying this much costs less than giving the kernel a list of pieces.
     COPY_BYTES = 2048,
@@ -40,7 +41,7 @@ struct envelope {
 };
 
 static_assert(sizeof(struct envelope) == BLOCK_BYTES, "the envelope is part of the wire protocol");
-static_assert(JACCL_MAX_PAYLOAD_BYTES % BLOCK_BYTES == 0, "the longest frame needs no padding");
+static_assert(JACCL_MAX_TCP_PAYLOAD_BYTES % BLOCK_BYTES == 0, "the longest frame needs no padding");
 
 // Bytes from `start` to `end` are waiting.
 struct span {
@@ -54,7 +55,8 @@ struct tcp_link {
     uint64_t released;
     struct span unsent;
     struct span unread;
-    int error; // This is the first errno that the socket gave.
+    const void *placed; // If this is set, the oldest frame's payload is there and not in `in`.
+    int error;          // This is the first errno that the socket gave.
     bool output_ended;
     pid_t owner;
 
@@ -104,7 +106,7 @@ static void flush(struct tcp_link *link) {
 // from the caller's memory, and only the part that the socket refuses has to be copied.
 static void *tcp_reserve(struct jaccl_link *base, uint32_t length, bool urgent) {
     struct tcp_link *link = (struct tcp_link *)base;
-    assert(length <= (urgent ? JACCL_MAX_URGENT_BYTES : JACCL_MAX_PAYLOAD_BYTES));
+    assert(length <= (urgent ? JACCL_MAX_URGENT_BYTES : JACCL_MAX_TCP_PAYLOAD_BYTES));
     flush(link);
     size_t end = link->unsent.end;
     bool fits = urgent ? end + frame_bytes(length) <= OUT_BYTES : end == 0;
@@ -158,15 +160,19 @@ static struct envelope oldest_envelope(const struct tcp_link *link) {
     return envelope;
 }
 
+static bool has_envelope(const struct tcp_link *link) {
+    return link->unread.end - link->unread.start >= BLOCK_BYTES;
+}
+
 // Gives where the oldest frame ends, or where its envelope does if that has not all arrived. Gives
 // 0 if the frame is damaged.
 static size_t oldest_end(struct tcp_link *link) {
-    if (link->unread.end - link->unread.start < BLOCK_BYTES) {
+    if (!has_envelope(link)) {
         return link->unread.start + BLOCK_BYTES;
     }
     struct envelope envelope = oldest_envelope(link);
     if (envelope.sequence != link->released + 1 ||
-        envelope.header.length > JACCL_MAX_PAYLOAD_BYTES) {
+        envelope.header.length > JACCL_MAX_TCP_PAYLOAD_BYTES) {
         jaccl_failure_set(&link->base.failure, JACCL_LINK_FAILED, jaccl_rank_bit(link->base.peer),
                           "%s is damaged: expected frame %" PRIu64 ", but got frame %" PRIu64
                           " of %" PRIu32 " bytes",
@@ -189,11 +195,8 @@ static void fail_ended(struct tcp_link *link) {
     }
 }
 
-// Reads once, and tells whether anything came.
-static bool receive(struct tcp_link *link, size_t frame_end) {
-    size_t limit = frame_end > READ_AHEAD_BYTES ? frame_end : READ_AHEAD_BYTES;
-    size_t end = link->unread.end;
-    ssize_t count = recv(link->base.descriptor, link->in + end, limit - end, 0);
+// Tells whether anything came.
+static bool count_read(struct tcp_link *link, ssize_t count) {
     if (count > 0) {
         link->unread.end += (size_t)count;
     } else if (count == 0 || note_error(link)) {
@@ -202,28 +205,75 @@ static bool receive(struct tcp_link *link, size_t frame_end) {
     return count > 0;
 }
 
+// Tells whether the oldest frame is the expected one, and has only just begun to be read.
+static bool can_place(const struct tcp_link *link) {
+    if (link->base.expected == NULL || !has_envelope(link) || link->unread.end > READ_AHEAD_BYTES) {
+        return false;
+    }
+    struct jaccl_header header = oldest_envelope(link).header;
+    header.credits = link->base.expected->header.credits;
+    return header.length > READ_AHEAD_BYTES &&
+           memcmp(&header, &link->base.expected->header, sizeof header) == 0;
+}
+
+// Reads the rest of the payload into its place, and leaves a gap for it in the buffer. If the frame
+// has not all arrived, what did come is moved to the gap, since the place may soon be gone.
+static bool receive_in_place(struct tcp_link *link, size_t frame_end) {
+    unsigned char *place = link->base.expected->place;
+    size_t start = link->unread.start + BLOCK_BYTES;
+    size_t end = start + link->base.expected->header.length;
+    size_t gap = link->unread.end;
+    struct iovec pieces[] = {
+        {.iov_base = place + (gap - start), .iov_len = end - gap},
+        {.iov_base = link->in + end, .iov_len = frame_end + BLOCK_BYTES - end},
+    };
+    bool came = count_read(link, readv(link->base.descriptor, pieces, 2));
+    if (link->unread.end >= frame_end) {
+        link->placed = memcpy(place, link->in + start, gap - start);
+    } else {
+        size_t filled = link->unread.end < end ? link->unread.end : end;
+        memcpy(link->in + gap, pieces[0].iov_base, filled - gap);
+    }
+    return came;
+}
+
+// Reads once, and tells whether anything came.
+static bool receive(struct tcp_link *link, size_t frame_end) {
+    if (can_place(link)) {
+        return receive_in_place(link, frame_end);
+    }
+    size_t limit = frame_end > READ_AHEAD_BYTES ? frame_end + BLOCK_BYTES : READ_AHEAD_BYTES;
+    size_t end = link->unread.end;
+    return count_read(link, recv(link->base.descriptor, link->in + end, limit - end, 0));
+}
+
 static const void *tcp_peek(struct jaccl_link *base, struct jaccl_header *header) {
     struct tcp_link *link = (struct tcp_link *)base;
     if (base->failure.status != JACCL_OK) {
         return NULL;
     }
     size_t frame_end = oldest_end(link);
-    if (frame_end > link->unread.end && receive(link, frame_end)) {
+    // A long frame takes one read for its envelope, and another for the rest.
+    for (unsigned reads = 0; reads < 2 && frame_end > link->unread.end && receive(link, frame_end);
+         reads++) {
         frame_end = oldest_end(link);
     }
     if (frame_end == 0 || frame_end > link->unread.end) {
         return NULL;
     }
     *header = oldest_envelope(link).header;
-    return link->in + link->unread.start + BLOCK_BYTES;
+    return link->placed != NULL ? link->placed : link->in + link->unread.start + BLOCK_BYTES;
 }
 
 static void tcp_release(struct jaccl_link *base) {
     struct tcp_link *link = (struct tcp_link *)base;
     link->unread.start += frame_bytes(oldest_envelope(link).header.length);
     link->released++;
-    if (link->unread.start == link->unread.end) {
-        link->unread = (struct span){0};
+    link->placed = NULL;
+    size_t left = link->unread.end - link->unread.start;
+    if (left <= BLOCK_BYTES) {
+        memcpy(link->in, link->in + link->unread.start, left);
+        link->unread = (struct span){.end = left};
     }
 }
 
