@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support import model, ranks
+from support.meetings import eventually
 
 import jaccl
 
@@ -150,6 +151,27 @@ def test_more_than_the_allowance_gets_through_in_the_order_of_its_sends():
         return sum(world.recv_like(message, 0, tag=tag, timeout=10)[-1] for tag in tags)
 
     assert ranks.run(check, transport="shm") == [48, 48]
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_a_send_that_waits_for_its_turn_keeps_the_last_of_the_allowance(transport):
+    small, large = np.ones(1), np.ones(1 << 18)
+    # The 17th message waits for its window on the first wire, so the 18th starts on neither. The
+    # younger ones would meanwhile fill the second wire's allowance.
+    sends = [(small, 1)] * 17 + [(large, tag) for tag in range(1, 80)]
+    started = threading.Event()
+
+    def check(world):
+        if world.rank() == 0:
+            works = [world.send(x, 1, tag=tag, async_op=True) for x, tag in sends]
+            eventually(lambda: world.stats()["links"][1]["bytes_sent"] > 60 << 20)
+            time.sleep(0.1)
+            started.set()
+            return len([work.wait() for work in works])
+        assert started.wait(30)
+        return sum(world.recv_like(x, 0, tag=tag, timeout=10)[-1] for x, tag in sends)
+
+    assert ranks.run(check, cables=2, transport=transport) == [len(sends)] * 2
 
 
 @pytest.mark.thorough

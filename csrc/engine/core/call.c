@@ -29,6 +29,40 @@ static bool is_tagged(const struct jaccl_call *call) {
     return jaccl_header_tag(&call->header) != 0;
 }
 
+static bool is_tagged_send(const struct jaccl_call *call) {
+    return call->pattern.operation == JACCL_SEND && is_tagged(call);
+}
+
+static void add_send(struct jaccl_wire *wire, struct jaccl_part *part) {
+    part->older_send = wire->youngest_send;
+    part->younger_send = NULL;
+    if (part->older_send != NULL) {
+        part->older_send->younger_send = part;
+    }
+    wire->youngest_send = part;
+}
+
+static void remove_send(struct jaccl_wire *wire, const struct jaccl_part *part) {
+    if (part->older_send != NULL) {
+        part->older_send->younger_send = part->younger_send;
+    }
+    if (part->younger_send != NULL) {
+        part->younger_send->older_send = part->older_send;
+    } else {
+        wire->youngest_send = part->older_send;
+    }
+}
+
+bool jaccl_part_is_oldest_send(const struct jaccl_part *part) {
+    const struct jaccl_call *call = part->call;
+    const struct jaccl_part *older = part->older_send;
+    while (older != NULL &&
+           (older->call->group != call->group || older->call->peer != call->peer)) {
+        older = older->older_send;
+    }
+    return older == NULL;
+}
+
 // Gives NULL if there is no memory.
 static struct jaccl_stream *stream_of(struct jaccl_call *call) {
     struct jaccl_group *group = call->group;
@@ -68,6 +102,9 @@ static void queue_part(struct jaccl_wire *wire, struct jaccl_call *call) {
         jaccl_wire_put_part(wire, part);
     }
     *last = part;
+    if (is_tagged_send(call)) {
+        add_send(wire, part);
+    }
 }
 
 // Weighing the costs takes up to a few hundred nanoseconds, which a repeated call is spared.
@@ -170,6 +207,9 @@ void jaccl_part_finish(struct jaccl_wire *wire, struct jaccl_part *part, enum ja
         if (wire->index == 0 && is_tagged(call)) {
             world->tags_in_use--;
         }
+    }
+    if (is_tagged_send(call)) {
+        remove_send(wire, part);
     }
     wire->unattended -= part->unattended;
     part->waits_for = 0;

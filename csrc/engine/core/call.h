@@ -17,9 +17,11 @@ struct jaccl_task {
 // One wire's slice of a call. That wire's lock guards it.
 struct jaccl_part {
     struct jaccl_call *call;
-    struct jaccl_part *next;      // This is the oldest part of another stream on the wire.
-    struct jaccl_part *successor; // This is the next part of the same stream.
-    uint64_t waits_for;           // These world ranks kept it from its last attempt.
+    struct jaccl_part *next;       // This is the oldest part of another stream on the wire.
+    struct jaccl_part *successor;  // This is the next part of the same stream.
+    struct jaccl_part *older_send; // Only a tagged send has these two neighbours.
+    struct jaccl_part *younger_send;
+    uint64_t waits_for; // These world ranks kept it from its last attempt.
     uint64_t stalled_ns;
     bool planned;
     bool ended;
@@ -69,6 +71,10 @@ struct jaccl_call {
     _Atomic uint64_t started_ns;  // Without a trace, this is 0 until a status lists the call.
     struct jaccl_part parts[JACCL_MAX_WIRES];
 };
+
+// Tells whether a tagged send is its group's oldest to that peer on the part's wire, counting those
+// that wait for their turn. Needs that wire's lock.
+bool jaccl_part_is_oldest_send(const struct jaccl_part *part);
 
 // Queues the call behind the others of its stream. Needs the first wire's lock. It fails with
 // JACCL_BAD_VALUE if too many tags are in use, and otherwise only if the world has failed.

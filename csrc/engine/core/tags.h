@@ -14,6 +14,9 @@ enum {
     JACCL_MAX_TAGS_IN_USE = 4096,
     // A group's tagged frames that were sent over one link, and not yet used, may count this much.
     JACCL_EARLY_BYTES = 64 * 1024 * 1024,
+    // The last of that is kept for the oldest send. Younger ones could otherwise take it all, and
+    // keep back the message that the peer wants first.
+    JACCL_KEPT_EARLY_BYTES = 2 * 1024 * 1024,
     // A frame counts as at least this, which bounds the number of entries too.
     JACCL_LEAST_EARLY_BYTES = 8 * 1024,
 };
@@ -37,7 +40,6 @@ struct jaccl_tags {
     struct jaccl_tag **buckets;
     uint32_t bytes_unreturned[JACCL_MAX_RANKS]; // Both count early bytes, by world rank.
     uint32_t bytes_set_aside[JACCL_MAX_RANKS];
-    uint64_t oldest_held_back[JACCL_MAX_RANKS]; // This is the serial of a send, or 0.
 };
 
 // Gives NULL if the tag has no entry.

@@ -22,6 +22,7 @@ struct jaccl_wire {
     // The oldest part of each stream is here, in the order in which they get their turns.
     struct jaccl_part *parts;
     struct jaccl_part **parts_end;
+    struct jaccl_part *youngest_send; // The parts of tagged sends also stand in order of age.
     unsigned part_count;
     unsigned unattended; // No caller drives this many of the queued parts, so the thread must.
     bool ended_call;     // A waiter may need waking once the lock is free.

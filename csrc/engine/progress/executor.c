@@ -156,21 +156,11 @@ static void use_partial_result(struct attempt *attempt) {
 
 // Finding room at the targets
 
-// Younger sends could take the whole allowance of early data, and keep back the message that the
-// peer wants first. So its last window is kept for the oldest send that is being held back. Parts
-// take strict turns, so one that is still the oldest at its next turn has been compared with all.
+// Tells whether a tagged frame would exceed what its send may have of the allowance of early data.
 static bool is_held_back(const struct attempt *attempt, unsigned peer, uint32_t length) {
-    struct jaccl_tags *tags = tags_of(attempt);
-    uint32_t bytes = tags->bytes_unreturned[peer] + jaccl_early_bytes(length);
-    uint64_t *oldest = &tags->oldest_held_back[peer];
-    if (*oldest == attempt->call->serial) {
-        return bytes > JACCL_EARLY_BYTES;
-    }
-    bool held_back = bytes > JACCL_EARLY_BYTES - JACCL_WINDOW_FRAMES * JACCL_MAX_PAYLOAD_BYTES;
-    if (held_back && (*oldest == 0 || attempt->call->serial < *oldest)) {
-        *oldest = attempt->call->serial;
-    }
-    return held_back;
+    uint32_t bytes = tags_of(attempt)->bytes_unreturned[peer] + jaccl_early_bytes(length);
+    return bytes > JACCL_EARLY_BYTES || (bytes > JACCL_EARLY_BYTES - JACCL_KEPT_EARLY_BYTES &&
+                                         !jaccl_part_is_oldest_send(attempt->part));
 }
 
 // Gives room for this step's frame to `peer`, or NULL.
@@ -398,9 +388,6 @@ enum jaccl_turn jaccl_part_execute(struct jaccl_wire *wire, struct jaccl_part *p
     }
     part->needs_frames = part->needs_frames && unfinished == 1;
     if (unfinished == 0) {
-        if (tag != 0 && tags_of(&attempt)->oldest_held_back[call->peer] == call->serial) {
-            tags_of(&attempt)->oldest_held_back[call->peer] = 0;
-        }
         return JACCL_FINISHED;
     }
     return moved ? JACCL_MOVED : JACCL_WAITS;

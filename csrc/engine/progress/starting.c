@@ -17,11 +17,10 @@ static bool has_only_small_calls(const struct jaccl_wire *wire) {
     return part == NULL;
 }
 
-// A pass over a crowd's parts takes longer than a small call. A send with a tag must take its turn
-// all the same, since the turns decide which send gets the last of a peer's allowance.
+// A pass over a crowd's parts takes longer than a small call.
 static bool may_drive_alone(const struct jaccl_call *call, unsigned other_count) {
     return other_count >= JACCL_CROWD && !call->background &&
-           jaccl_header_tag(&call->header) == 0 && call->serial % CALLS_TO_A_FULL_PASS != 0;
+           call->serial % CALLS_TO_A_FULL_PASS != 0;
 }
 
 // Drives only the part that has been queued at `place`, behind `other_count` others.
