@@ -16,7 +16,7 @@ enum {
     // Leaves a link 128 bytes of a 128 KiB frame for the header and its own envelope.
     JACCL_MAX_PAYLOAD_BYTES = 128 * 1024 - 128,
     // Each frame costs TCP two system calls, so it carries longer ones than other links must. With
-    // its envelope, this just fits four segments of the largest size.
+    // its envelope, this just fits four of the 64 KiB packets into which Linux cuts a stream.
     JACCL_MAX_TCP_PAYLOAD_BYTES = 256 * 1024 - 512,
     // What an urgent frame may carry, and how many of them a link keeps room for.
     JACCL_MAX_URGENT_BYTES = 2048,
@@ -59,8 +59,9 @@ struct jaccl_header {
 static_assert(sizeof(struct jaccl_header) == 32, "the header is part of the wire protocol");
 
 // The frame that a link's user wants next, and the place where its payload belongs. A link that has
-// to copy what it receives may copy it straight there. The place is written only once a frame with
-// this header has begun to arrive.
+// to copy what it receives may copy it straight there. A `peek` writes to the place only once that
+// frame has begun to arrive. If it then gives nothing, it is finished with the place. If it gives
+// the place, so do later peeks until `release`, but the link itself touches it no more.
 struct jaccl_expected_frame {
     struct jaccl_header header; // The frame's may differ from it in `credits` alone.
     void *place;
@@ -111,7 +112,7 @@ struct jaccl_link {
     bool needs_pump;          // output is held back until somebody pumps
     bool sends_from_anywhere; // a payload costs no less for lying in the reserved room
 
-    // The user may set this for the length of a `peek`, which may then give that frame's place.
+    // The user may set this before a `peek`, and then clears it afterwards.
     const struct jaccl_expected_frame *expected;
 
     // Set by whichever operation finds the failure; `peek` then gives nothing more. A peer that

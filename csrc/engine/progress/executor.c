@@ -82,8 +82,9 @@ static bool output_can_hold(const struct attempt *attempt, unsigned rank) {
            attempt->call->input + step->in_offset != attempt->call->output + step->out_offset;
 }
 
-// Looks for the frame from `rank`, and lets the link put its payload straight into the output. Only
-// the world's failure can end the call with it still there, and frames are then dropped unread.
+// Looks for the frame from `rank`, and lets the link put its payload straight into the output. It
+// stays there only while the step waits for room, which a receive never does. Any other call can
+// end early only by the world's failure, and frames are then dropped unread.
 static bool look(const struct attempt *attempt, struct jaccl_endpoint *endpoint, unsigned rank) {
     const struct jaccl_step *step = attempt->step;
     if (attempt->call->small || !output_can_hold(attempt, rank)) {
