@@ -5,6 +5,7 @@
 #include <poll.h>
 #include <sched.h>
 #include <signal.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <time.h>
 #include <unistd.h>
@@ -86,6 +87,13 @@ bool jaccl_socket_owes_bytes(int descriptor) {
     return getsockopt(descriptor, SOL_SOCKET, SO_NWRITE, &bytes, &size) == 0 && bytes > 0;
 }
 
+long jaccl_thread_preemptions(void) {
+    return 0;
+}
+
+void jaccl_thread_change_core(void) {
+}
+
 #else
 
 uint64_t jaccl_clock_ns(void) {
@@ -152,6 +160,27 @@ bool jaccl_socket_owes_bytes(int descriptor) {
     // Loopback loses nothing, so there is no need to await an acknowledgement, which takes 40 ms.
     return !stays_on_this_host(descriptor) ||
            (ioctl(descriptor, SIOCOUTQNSD, &bytes) == 0 && bytes > 0);
+}
+
+long jaccl_thread_preemptions(void) {
+    struct rusage usage;
+    return getrusage(RUSAGE_THREAD, &usage) == 0 ? usage.ru_nivcsw : 0;
+}
+
+void jaccl_thread_change_core(void) {
+    cpu_set_t allowed;
+    int core = sched_getcpu();
+    if (core < 0 || sched_getaffinity(0, sizeof allowed, &allowed) != 0) {
+        return;
+    }
+    cpu_set_t others = allowed;
+    CPU_CLR((size_t)core, &others);
+    // This fails, and changes nothing, if the thread is bound to its core.
+    if (sched_setaffinity(0, sizeof others, &others) == 0) {
+        // This fails only if all those cores have been taken away, and Linux has then chosen
+        // others.
+        (void)sched_setaffinity(0, sizeof allowed, &allowed);
+    }
 }
 
 #endif

@@ -58,7 +58,8 @@ struct jaccl_world {
         int64_t debt_ns; // It has been paid off for the calls up to `serial`.
         uint64_t serial;
         bool exhausted;
-        _Atomic int64_t lost_ns; // Waits need no lock to add what they have lost or gained here.
+        _Atomic int64_t lost_ns;  // Waits need no lock to add what they have lost or gained here.
+        atomic_uint shared_waits; // So many waits in a row have shared their core.
     } patience;
     unsigned tags_in_use;
     uint64_t waited_ns[JACCL_MAX_RANKS]; // Each peer has kept this rank waiting for this long,

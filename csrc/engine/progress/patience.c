@@ -7,6 +7,8 @@ enum {
     MOST_PATIENT_BYTES = 1024 * 1024,
     // Each call pays off this fraction of its time below, which bounds what patience can waste.
     PAYMENT_DIVISOR = 16,
+    // Ranks that share a core wait in every other call, so waits further apart are not in a row.
+    MOST_CALLS_BETWEEN_WAITS = 4,
 };
 
 // This leaves time for a peer to wake a thread, and then for the call itself.
@@ -50,15 +52,34 @@ bool jaccl_call_is_patient(const struct jaccl_call *call) {
     int64_t debt_ns = patience->debt_ns + atomic_exchange(&patience->lost_ns, 0) -
                       (int64_t)(calls_ns / PAYMENT_DIVISOR);
     patience->debt_ns = debt_ns > 0 ? debt_ns : 0;
+    if (call->serial - patience->serial > MOST_CALLS_BETWEEN_WAITS) {
+        atomic_store(&patience->shared_waits, 0);
+    }
     patience->serial = call->serial;
     patience->exhausted = debt_ns > (patience->exhausted ? 0 : (int64_t)MOST_DEBT_NS);
     return !patience->exhausted;
+}
+
+// Linux may wake a peer's thread on this very core, and leave it there for milliseconds although
+// another is idle. Small calls then take tens of times as long. Moves become ever rarer while they
+// do not help, since all the cores may be busy.
+static void leave_shared_core(struct jaccl_patience *patience, bool shared) {
+    if (!shared) {
+        atomic_store(&patience->shared_waits, 0);
+        return;
+    }
+    unsigned waits = atomic_fetch_add(&patience->shared_waits, 1) + 1;
+    if (waits > 1 && (waits & (waits - 1)) == 0) {
+        jaccl_thread_change_core();
+    }
 }
 
 void jaccl_call_wait_patiently(struct jaccl_call *call) {
     struct jaccl_world *world = call->group->world;
     uint64_t limit_ns = world->spin_ns < PATIENCE_NS ? world->spin_ns : PATIENCE_NS;
     uint64_t start_ns = jaccl_clock_ns();
+    // A small call waits only if something is amiss. Others always do, and would feel the counting.
+    long preemptions = call->small ? jaccl_thread_preemptions() : 0;
     call->patient = true;
     bool done = jaccl_call_wait(call, limit_ns);
     call->patient = false;
@@ -67,4 +88,7 @@ void jaccl_call_wait_patiently(struct jaccl_call *call) {
     waited_ns = waited_ns < limit_ns ? waited_ns : limit_ns;
     uint64_t saved_ns = done ? SLEEPING_CALL_NS + call->array_bytes : 0;
     atomic_fetch_add(&world->patience.lost_ns, (int64_t)waited_ns - (int64_t)saved_ns);
+    if (call->small) {
+        leave_shared_core(&world->patience, done && jaccl_thread_preemptions() != preemptions);
+    }
 }
