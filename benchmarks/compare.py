@@ -140,8 +140,8 @@ def hold(contest: Contest, arguments: argparse.Namespace) -> Results:
     return results
 
 
-def closest(rivals: dict[str, Result]) -> Result:
-    return min(rivals.values(), key=lambda result: result.ratio)
+def closest(rivals: dict[str, Result]) -> str:
+    return min(rivals, key=lambda name: rivals[name].ratio)
 
 
 def report(contest: Contest, results: Results) -> str:
@@ -149,10 +149,12 @@ def report(contest: Contest, results: Results) -> str:
     rows = []
     for (operation, dtype, size), rivals in results.items():
         label = f"{operation}, {size_text(size)}" + ("" if dtype == "float32" else f" of {dtype}")
-        theirs = [microseconds(rivals[name].theirs) if name in rivals else "-" for name in names]
+        # Only times from the same launches can be compared, since the cores move between them.
         best = closest(rivals)
-        lead = min(result.theirs for result in rivals.values()) / best.ours
-        rows.append([label, microseconds(best.ours), *theirs, f"**{lead:.2f}x**"])
+        theirs = {name: microseconds(result.theirs) for name, result in rivals.items()}
+        theirs[best] = f"*{theirs[best]}*"
+        cells = [microseconds(rivals[best].ours), *(theirs.get(name, "-") for name in names)]
+        rows.append([label, *cells, f"**{rivals[best].ratio:.2f}x**"])
     return table([f"{contest.title} (µs)", "jaccl", *names, "lead"], rows)
 
 
