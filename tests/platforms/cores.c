@@ -1,5 +1,7 @@
-// A thread changes its core without changing the set of cores that it may use. This is for Linux.
+// A thread notices that it shares its core, and changes core without changing the set that it may
+// use. This is for Linux.
 #include <sched.h>
+#include <stdatomic.h>
 #include <stdio.h>
 
 #include "base/platform.h"
@@ -31,17 +33,37 @@ static unsigned move_about(void) {
     return changes;
 }
 
-int main(void) {
+static void *spin(void *stop) {
+    while (!atomic_load((atomic_bool *)stop)) {
+        jaccl_pause();
+    }
+    return NULL;
+}
+
+// The rival inherits this thread's binding, and never sleeps, so the two must take turns.
+static void share_the_core(void) {
+    atomic_bool stop = false;
+    pthread_t rival;
+    CHECK(jaccl_thread_start(&rival, spin, &stop), "the rival did not start");
     long preemptions = jaccl_thread_preemptions();
+    uint64_t deadline_ns = jaccl_clock_ns() + 10 * JACCL_SECOND;
+    while (jaccl_thread_preemptions() == preemptions) {
+        CHECK(jaccl_clock_ns() < deadline_ns, "losing the core was not counted");
+    }
+    atomic_store(&stop, true);
+    jaccl_thread_join(rival);
+}
+
+int main(void) {
     // Linux is free to move the thread back at once, but seldom does.
     CHECK(move_about() > MOVES / 2, "the thread stayed where it was");
-    CHECK(jaccl_thread_preemptions() > preemptions, "losing a core was not counted");
 
     cpu_set_t one;
     CPU_ZERO(&one);
     CPU_SET((size_t)sched_getcpu(), &one);
     CHECK(sched_setaffinity(0, sizeof one, &one) == 0, "the thread cannot be bound");
     CHECK(move_about() == 0, "a bound thread left its core");
+    share_the_core();
     return puts("ok") < 0;
 }
 
