@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import queue
 import threading
 import time
 import weakref
@@ -200,10 +201,15 @@ def test_a_dropped_work_holds_its_arrays_until_it_is_done_and_no_longer():
 
 
 def test_closing_lets_a_dropped_send_arrive_and_cancels_a_receive():
+    started = queue.SimpleQueue()
+
     def check(world):
         if world.rank() == 1:
+            # If this rank left first, rank 0's receive would lose its peer instead.
+            wait_until(started.get(timeout=30).done)
             return model.assert_same(world.recv(LARGE, np.int32, 0), large(0))
         receiving = world.recv(1, np.int8, 1, async_op=True)
+        started.put(receiving)
         world.send(large(0), 1, async_op=True)
         world.close()
         with pytest.raises(ValueError, match="closed"):

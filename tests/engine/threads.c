@@ -26,6 +26,7 @@ struct rank {
     struct jaccl_group *half;          // This has the ranks of this one's parity.
     struct jaccl_group *copies[CROWD]; // Each of these has all the ranks.
     void (*scenario)(struct rank *);
+    atomic_uint *arrivals; // All the ranks share this count.
     pthread_t thread;
 };
 
@@ -130,6 +131,16 @@ static unsigned last_rank(const struct rank *rank) {
     return rank->size - 1;
 }
 
+// Waits for every rank without the engine, which a rank may have left. A scenario can meet once.
+static void meet(const struct rank *rank) {
+    uint64_t deadline = jaccl_clock_ns() + PATIENCE_NS;
+    atomic_fetch_add(rank->arrivals, 1);
+    while (atomic_load(rank->arrivals) < rank->size) {
+        CHECK(jaccl_clock_ns() < deadline, "rank %u waits for the others in vain", rank->rank);
+        jaccl_sleep(JACCL_MILLISECOND);
+    }
+}
+
 // On a ring or a tree, most of these messages are relayed.
 static void *pass_messages_round(void *argument) {
     struct jaccl_group *group = argument;
@@ -207,7 +218,8 @@ static void skip_a_call(struct rank *rank) {
     unsigned absent = last_rank(rank);
     struct job *job = rank->rank == absent ? prepare(rank->all, JACCL_RECEIVE, 0, 0)
                                            : prepare(rank->all, JACCL_ALL_REDUCE, 0, 0);
-    job->arguments.timeout_ns = 100 * JACCL_MILLISECOND;
+    job->arguments.timeout_ns = 500 * JACCL_MILLISECOND;
+    meet(rank); // A rank whose thread starts late would rightly be blamed too.
     while (rank->rank == absent && !jaccl_world_has_failed(rank->world, NULL)) {
         jaccl_sleep(JACCL_MILLISECOND);
     }
@@ -229,8 +241,12 @@ static void close_with_calls_running(struct rank *rank) {
         struct job *receive = start(prepare(rank->all, JACCL_RECEIVE, 1, 0), true);
         jaccl_world_leave(rank->world);
         expect(receive, JACCL_CLOSED, 0);
+        meet(rank);
         expect(send, JACCL_OK, 0);
-    } else if (rank->rank == 1) {
+        return;
+    }
+    meet(rank); // If rank 1 left first, rank 0's receive would lose its peer instead.
+    if (rank->rank == 1) {
         expect(start(prepare(rank->all, JACCL_RECEIVE, 0, 0), false), JACCL_OK, 0);
     }
 }
@@ -414,9 +430,11 @@ static void make_world(struct rank *rank, enum jaccl_topology topology, unsigned
 static void play(void (*scenario)(struct rank *), enum jaccl_topology topology, unsigned size,
                  unsigned wires) {
     struct rank ranks[MAX_SIZE];
+    atomic_uint arrivals = 0;
     for (unsigned index = 0; index < size; index++) {
         struct rank *rank = &ranks[index];
-        *rank = (struct rank){.rank = index, .size = size, .scenario = scenario};
+        *rank =
+            (struct rank){.rank = index, .size = size, .scenario = scenario, .arrivals = &arrivals};
         make_world(rank, topology, wires);
         rank->all = make_group(rank, topology, wires, 1, 0);
         rank->half = make_group(rank, JACCL_MESH, wires, 2, 1 + index % 2);
