@@ -179,7 +179,8 @@ def test_closing_after_a_pump_loses_nothing_though_the_peer_keeps_writing():
             assert eventually(receiver.try_receive) == bytes([received % 256]) * LONGEST
             received += 1
 
-        while not sender.pump() and received < sent - 1:
+        # Whether the peer's kernel has room for even one unread frame depends on its version.
+        while not sender.pump() and received < sent:
             receive()
         eventually(sender.pump)
         sender.close()
