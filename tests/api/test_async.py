@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from support import model, ranks
 from support.calls import COLLECTIVES, Collective
+from support.meetings import eventually
 from support.tuning import Tuning
 
 import jaccl
@@ -27,13 +28,6 @@ each_transport = pytest.mark.parametrize("transport", ranks.TRANSPORTS)
 
 def large(salt):
     return model.values(np.int32, LARGE, salt)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.001)
 
 
 @each_transport
@@ -82,7 +76,7 @@ def test_one_thread_sends_while_another_is_blocked_in_recv(transport):
         peer = 1 - world.rank()
         with ThreadPoolExecutor(1) as pool:
             receiving = pool.submit(world.recv, LARGE, np.int32, peer)
-            wait_until(lambda: world.stats()["calls"] == 1)
+            eventually(lambda: world.stats()["calls"] == 1)
             world.barrier()
             world.send(large(world.rank()), peer)
             model.assert_same(receiving.result(), large(peer))
@@ -206,7 +200,7 @@ def test_closing_lets_a_dropped_send_arrive_and_cancels_a_receive():
     def check(world):
         if world.rank() == 1:
             # If this rank left first, rank 0's receive would lose its peer instead.
-            wait_until(started.get(timeout=30).done)
+            eventually(started.get(timeout=30).done)
             return model.assert_same(world.recv(LARGE, np.int32, 0), large(0))
         receiving = world.recv(1, np.int8, 1, async_op=True)
         started.put(receiving)
@@ -224,7 +218,7 @@ def test_no_more_than_a_window_of_early_frames_is_set_aside(transport):
     def check(world):
         if world.rank() == 0:
             works = [world.send(large(salt), 1, async_op=True) for salt in range(2)]
-            wait_until(lambda: ranks.frames_sent(world) >= WINDOW_FRAMES)
+            eventually(lambda: ranks.frames_sent(world) >= WINDOW_FRAMES)
             for _ in range(20):
                 world.barrier()
             return [work.wait() is not None for work in works]

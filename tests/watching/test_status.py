@@ -4,12 +4,12 @@ import stat
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 from support import ranks
+from support.meetings import eventually
 
 import jaccl
 from jaccl._cli import main
@@ -38,14 +38,6 @@ def folder(tmp_path, monkeypatch):
     path = tmp_path / "status"
     monkeypatch.setattr(status, "folder", lambda: path)
     return path
-
-
-def eventually(find):
-    deadline = time.monotonic() + 30
-    while not (found := find()):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-    return found
 
 
 def shown(capsys):
