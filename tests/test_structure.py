@@ -99,7 +99,7 @@ def calls():
 
 @pytest.mark.thorough
 def test_a_layer_calls_only_what_is_beneath_it(calls):
-    assert "engine/progress/waiting.c" in calls["api/request.c"]
+    assert "engine/progress/threads.c" in calls["api/request.c"]
     for caller, callees in calls.items():
         layer = layer_of(caller)
         # A header stands for the folder that implements it.

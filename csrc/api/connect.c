@@ -7,7 +7,7 @@
 #include "engine/control/watchdog.h"
 #include "engine/core/group.h"
 #include "engine/progress/route.h"
-#include "engine/progress/waiting.h"
+#include "engine/progress/threads.h"
 
 // Gives the number of wires, or 0 if the settings describe no cabling.
 static unsigned count_wires(const struct jaccl_settings *settings) {

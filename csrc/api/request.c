@@ -2,8 +2,7 @@
 #include "api/arguments.h"
 #include "api/error.h"
 #include "engine/control/shutdown.h"
-#include "engine/progress/starting.h"
-#include "engine/progress/waiting.h"
+#include "engine/progress/threads.h"
 
 enum {
     SMALL_CALL_BYTES = 16 * 1024,

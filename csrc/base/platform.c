@@ -33,15 +33,6 @@ uint64_t jaccl_clock_ns(void) {
     return clock_gettime_nsec_np(CLOCK_UPTIME_RAW);
 }
 
-static bool condition_init(pthread_cond_t *condition) {
-    return pthread_cond_init(condition, NULL) == 0;
-}
-
-static int condition_wait(struct jaccl_event *event, uint64_t timeout_ns) {
-    struct timespec duration = to_timespec(timeout_ns);
-    return pthread_cond_timedwait_relative_np(&event->condition, &event->mutex, &duration);
-}
-
 // libSystem exports these for libc++, but declares them in no header. Their public form needs macOS
 // 14.4. The numbers are from XNU's bsd/sys/ulock.h.
 int ulock_wait(uint32_t operation, void *word, uint64_t value,
@@ -49,19 +40,19 @@ int ulock_wait(uint32_t operation, void *word, uint64_t value,
 int ulock_wake(uint32_t operation, void *word, uint64_t value) __asm__("___ulock_wake");
 
 enum {
-    UL_COMPARE_AND_WAIT_SHARED = 3,
+    UL_COMPARE_AND_WAIT = 1,
     ULF_WAKE_ALL = 0x100,
 };
 
 static bool address_wait(void *word, uint32_t value, uint64_t timeout_ns) {
     // A timeout of 0 would mean for ever.
     uint32_t timeout_us = (uint32_t)(timeout_ns / JACCL_MICROSECOND) + 1;
-    return ulock_wait(UL_COMPARE_AND_WAIT_SHARED, word, value, timeout_us) >= 0;
+    return ulock_wait(UL_COMPARE_AND_WAIT, word, value, timeout_us) >= 0;
 }
 
 void jaccl_address_wake(_Atomic uint32_t *word) {
     // This fails if no thread is sleeping, which does no harm.
-    (void)ulock_wake(UL_COMPARE_AND_WAIT_SHARED | ULF_WAKE_ALL, word, 0);
+    (void)ulock_wake(UL_COMPARE_AND_WAIT | ULF_WAKE_ALL, word, 0);
 }
 
 static bool set_quality_of_service(pthread_attr_t *attributes) {
@@ -76,30 +67,14 @@ uint64_t jaccl_clock_ns(void) {
     return (uint64_t)now.tv_sec * JACCL_SECOND + (uint64_t)now.tv_nsec;
 }
 
-static bool condition_init(pthread_cond_t *condition) {
-    pthread_condattr_t attributes;
-    if (pthread_condattr_init(&attributes) != 0) {
-        return false;
-    }
-    bool made = pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC) == 0 &&
-                pthread_cond_init(condition, &attributes) == 0;
-    expect_success(pthread_condattr_destroy(&attributes));
-    return made;
-}
-
-static int condition_wait(struct jaccl_event *event, uint64_t timeout_ns) {
-    struct timespec deadline = to_timespec(jaccl_clock_ns() + timeout_ns);
-    return pthread_cond_timedwait(&event->condition, &event->mutex, &deadline);
-}
-
 static bool address_wait(void *word, uint32_t value, uint64_t timeout_ns) {
     struct timespec duration = to_timespec(timeout_ns);
-    return syscall(SYS_futex, word, FUTEX_WAIT, value, &duration, NULL, 0) == 0;
+    return syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, value, &duration, NULL, 0) == 0;
 }
 
 void jaccl_address_wake(_Atomic uint32_t *word) {
     // If this is refused, the sleeper's own timeout wakes it.
-    (void)syscall(SYS_futex, word, FUTEX_WAKE, INT32_MAX, NULL, NULL, 0);
+    (void)syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT32_MAX, NULL, NULL, 0);
 }
 
 static bool set_quality_of_service(pthread_attr_t *attributes) {
@@ -125,10 +100,10 @@ void jaccl_sleep(uint64_t duration_ns) {
 }
 
 void jaccl_address_wait(_Atomic uint32_t *word, uint32_t value, uint64_t timeout_ns) {
-    // A system that refuses to wait must not turn the caller's loop into a spin.
+    // A system that refuses to wait must not turn the caller's loop into a spin, nor leave it deaf.
     if (!address_wait((void *)word, value, timeout_ns) && errno != ETIMEDOUT && errno != EINTR &&
         errno != EAGAIN) {
-        jaccl_sleep(timeout_ns);
+        jaccl_sleep(timeout_ns < JACCL_MILLISECOND ? timeout_ns : JACCL_MILLISECOND);
     }
 }
 
@@ -146,40 +121,6 @@ void jaccl_mutex_unlock(struct jaccl_mutex *mutex) {
 
 void jaccl_mutex_destroy(struct jaccl_mutex *mutex) {
     expect_success(pthread_mutex_destroy(&mutex->mutex));
-}
-
-bool jaccl_event_init(struct jaccl_event *event) {
-    event->signalled = false;
-    if (pthread_mutex_init(&event->mutex, NULL) != 0) {
-        return false;
-    }
-    if (!condition_init(&event->condition)) {
-        expect_success(pthread_mutex_destroy(&event->mutex));
-        return false;
-    }
-    return true;
-}
-
-void jaccl_event_signal(struct jaccl_event *event) {
-    expect_success(pthread_mutex_lock(&event->mutex));
-    event->signalled = true;
-    expect_success(pthread_mutex_unlock(&event->mutex));
-    expect_success(pthread_cond_signal(&event->condition));
-}
-
-void jaccl_event_wait(struct jaccl_event *event, uint64_t timeout_ns) {
-    expect_success(pthread_mutex_lock(&event->mutex));
-    if (!event->signalled) {
-        int result = condition_wait(event, timeout_ns);
-        expect_success(result == ETIMEDOUT ? 0 : result);
-    }
-    event->signalled = false;
-    expect_success(pthread_mutex_unlock(&event->mutex));
-}
-
-void jaccl_event_destroy(struct jaccl_event *event) {
-    expect_success(pthread_cond_destroy(&event->condition));
-    expect_success(pthread_mutex_destroy(&event->mutex));
 }
 
 bool jaccl_thread_start(pthread_t *thread, void *(*run)(void *), void *argument) {

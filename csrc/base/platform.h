@@ -51,7 +51,7 @@ static inline void jaccl_pause(void) {
 }
 
 // The first sleeps while a word holds `value`, until the second is called on it or the time is up.
-// It may also return early. The word may lie in memory that several processes share.
+// It may also return early. Waking a word that has been freed does no harm.
 void jaccl_address_wait(_Atomic uint32_t *word, uint32_t value, uint64_t timeout_ns);
 void jaccl_address_wake(_Atomic uint32_t *word);
 
@@ -64,17 +64,39 @@ void jaccl_mutex_lock(struct jaccl_mutex *mutex);
 void jaccl_mutex_unlock(struct jaccl_mutex *mutex);
 void jaccl_mutex_destroy(struct jaccl_mutex *mutex);
 
-// An event wakes one sleeping thread. A signal that comes first is kept for the next wait.
+// An event wakes the threads that sleep on it, and a signal that comes first is kept. It starts as
+// zeros and holds no resource, so it is neither made nor destroyed.
 struct jaccl_event {
-    pthread_mutex_t mutex;
-    pthread_cond_t condition;
-    bool signalled;
+    _Atomic uint32_t state;
 };
 
-bool jaccl_event_init(struct jaccl_event *event);
-void jaccl_event_signal(struct jaccl_event *event);
-void jaccl_event_wait(struct jaccl_event *event, uint64_t timeout_ns);
-void jaccl_event_destroy(struct jaccl_event *event);
+enum {
+    JACCL_QUIET,
+    JACCL_SLEPT_ON,
+    JACCL_SIGNALLED,
+};
+
+// Whoever sees the signal may free the event at once.
+static inline void jaccl_event_signal(struct jaccl_event *event) {
+    if (atomic_exchange(&event->state, JACCL_SIGNALLED) == JACCL_SLEPT_ON) {
+        jaccl_address_wake(&event->state);
+    }
+}
+
+// Sleeps unless there is a signal, and leaves the signal for other threads to see.
+static inline void jaccl_event_await(struct jaccl_event *event, uint64_t timeout_ns) {
+    uint32_t state = JACCL_QUIET;
+    (void)atomic_compare_exchange_strong(&event->state, &state, JACCL_SLEPT_ON);
+    if (state != JACCL_SIGNALLED && timeout_ns > 0) {
+        jaccl_address_wait(&event->state, JACCL_SLEPT_ON, timeout_ns);
+    }
+}
+
+// This takes the signal away, so only one thread may use it.
+static inline void jaccl_event_wait(struct jaccl_event *event, uint64_t timeout_ns) {
+    jaccl_event_await(event, timeout_ns);
+    (void)atomic_exchange(&event->state, JACCL_QUIET); // Acquires what a late signal released.
+}
 
 // The new thread blocks signals, so that Ctrl-C reaches Python's own threads. On macOS it has a
 // quality of service that keeps it on the performance cores.

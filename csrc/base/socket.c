@@ -4,20 +4,12 @@
 #include <fcntl.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <poll.h>
+#include <stddef.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "base/platform.h"
-
 #if defined(__APPLE__)
-
-void jaccl_socket_wait(int descriptor, uint64_t timeout_ns) {
-    struct pollfd socket = {.fd = descriptor, .events = POLLIN};
-    // However this ends, the caller only looks at the socket again.
-    (void)poll(&socket, 1, (int)((timeout_ns + JACCL_MILLISECOND - 1) / JACCL_MILLISECOND));
-}
 
 static bool holds_unsafe_bytes(int descriptor) {
     int bytes = 0;
@@ -29,14 +21,6 @@ static bool holds_unsafe_bytes(int descriptor) {
 
 #include <linux/sockios.h>
 #include <sys/ioctl.h>
-
-void jaccl_socket_wait(int descriptor, uint64_t timeout_ns) {
-    struct pollfd socket = {.fd = descriptor, .events = POLLIN};
-    struct timespec duration = {(time_t)(timeout_ns / JACCL_SECOND),
-                                (long)(timeout_ns % JACCL_SECOND)};
-    // However this ends, the caller only looks at the socket again.
-    (void)ppoll(&socket, 1, &duration, NULL);
-}
 
 static bool stays_on_this_host(int descriptor) {
     struct sockaddr_storage ends[2] = {0};

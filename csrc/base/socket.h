@@ -4,7 +4,6 @@
 #define JACCL_BASE_SOCKET_H
 
 #include <stdbool.h>
-#include <stdint.h>
 #include <sys/types.h>
 #include <sys/uio.h>
 
@@ -14,9 +13,6 @@ bool jaccl_socket_configure(int descriptor);
 // Both give the number of bytes that moved, or -1 with errno set. Receiving gives 0 at the end.
 ssize_t jaccl_socket_send(int descriptor, const struct iovec *pieces, int count);
 ssize_t jaccl_socket_receive(int descriptor, const struct iovec *pieces, int count);
-
-// Waits until a socket may be readable, or for about this long. macOS counts whole milliseconds.
-void jaccl_socket_wait(int descriptor, uint64_t timeout_ns);
 
 // Tells whether a socket holds written bytes that can still leave, and that a reset would lose.
 bool jaccl_socket_owes_bytes(int descriptor);

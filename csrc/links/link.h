@@ -1,7 +1,7 @@
 // A link is a queue of frames in each direction, over one cable, socket or shared mapping. It
 // delivers frames whole and in order, or records a failure; it never delivers anything else.
 //
-// Only `await` and `close` block, and each for a bounded time. One thread at a time uses a link,
+// Only `close` blocks, and for a bounded time. One thread at a time uses a link,
 // though not always the same one.
 #ifndef JACCL_LINKS_LINK_H
 #define JACCL_LINKS_LINK_H
@@ -113,10 +113,6 @@ struct jaccl_link_operations {
     // operation on each link must be its commit of that one payload. The frames leave at the last
     // of those.
     void *(*share)(struct jaccl_link *const links[], unsigned count, uint32_t length);
-
-    // Blocks until a frame may have arrived, or for about this long. It alone may be called beside
-    // the others, and it is NULL for a link that can only be polled.
-    void (*await)(struct jaccl_link *link, uint64_t timeout_ns);
 
     // The rest are optional, and are for a link that can outlive a failure.
 

@@ -136,8 +136,7 @@ static void *sleep_and_note(void *argument) {
 static bool time_waking(uint64_t *wake_ns, struct jaccl_failure *failure) {
     struct sleeper sleeper = {0};
     pthread_t thread;
-    bool has_event = jaccl_event_init(&sleeper.event);
-    bool started = has_event && jaccl_thread_start(&thread, sleep_and_note, &sleeper);
+    bool started = jaccl_thread_start(&thread, sleep_and_note, &sleeper);
     for (unsigned count = 0; started && count < WAKINGS;) {
         jaccl_sleep(200 * JACCL_MICROSECOND);
         if (atomic_load(&sleeper.signalled_ns) == 0) {
@@ -151,9 +150,6 @@ static bool time_waking(uint64_t *wake_ns, struct jaccl_failure *failure) {
         *wake_ns = median(sleeper.times, WAKINGS);
     } else {
         jaccl_failure_set(failure, JACCL_UNAVAILABLE, 0, "a thread could not be started");
-    }
-    if (has_event) {
-        jaccl_event_destroy(&sleeper.event);
     }
     return started;
 }

@@ -156,11 +156,8 @@ struct jaccl_reporter *jaccl_reporter_start(int descriptor, const char *path) {
     atomic_init(&reporter->has_thread, true);
     reporter->path = strdup(path);
     if (reporter->path != NULL && jaccl_mutex_init(&reporter->mutex)) {
-        if (jaccl_event_init(&reporter->event)) {
-            if (jaccl_thread_start(&reporter->thread, run, reporter)) {
-                return reporter;
-            }
-            jaccl_event_destroy(&reporter->event);
+        if (jaccl_thread_start(&reporter->thread, run, reporter)) {
+            return reporter;
         }
         jaccl_mutex_destroy(&reporter->mutex);
     }
@@ -227,7 +224,6 @@ int jaccl_reporter_stop(struct jaccl_reporter *reporter) {
 void jaccl_reporter_free(struct jaccl_reporter *reporter) {
     if (!is_inherited(reporter)) {
         (void)jaccl_reporter_stop(reporter);
-        jaccl_event_destroy(&reporter->event);
         jaccl_mutex_destroy(&reporter->mutex);
         free(reporter->note);
         free(reporter->path);

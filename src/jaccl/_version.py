@@ -3,4 +3,4 @@
 VERSION = "0.1.0"
 
 # Raise this with any change to the rendezvous, the frames or the schedules.
-PROTOCOL = 4
+PROTOCOL = 5

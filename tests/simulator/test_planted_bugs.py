@@ -12,14 +12,14 @@ BUGS = {
     "missing lock": (
         "engine/core/call.c",
         "jaccl_wire_lock(wire);\n        queue_part(wire, call);\n"
-        "        jaccl_wire_hand_over(wire);",
+        "        jaccl_call_unlock_wire(call, wire);",
         "queue_part(wire, call);",
         r"jaccl_wire_is_locked\(wire\) is false",
     ),
     "lost wake-up": (
-        "engine/progress/starting.c",
-        "jaccl_wire_hand_over(wire);",
-        "jaccl_wire_unlock(wire);",
+        "engine/progress/threads.c",
+        "jaccl_wire_hand_over(wire);\n    }\n    return status;",
+        "jaccl_wire_unlock(wire);\n    }\n    return status;",
         "all ranks stood still",
     ),
     "lost message goes unnoticed": (

@@ -16,8 +16,6 @@
 #define LINGER_NS (200 * JACCL_MILLISECOND)
 #define FAILED_LINGER_NS (500 * JACCL_MILLISECOND)
 
-#define LINK_SLEEPER_POLL_NS (100 * JACCL_MICROSECOND)
-
 void jaccl_world_announce_failure(struct jaccl_world *world) {
     JACCL_ASSERT(jaccl_world_health(world) == JACCL_FAILED);
     struct jaccl_abort failure = {.ranks = world->failure.ranks,
@@ -256,10 +254,6 @@ static void close_wire(struct jaccl_wire *wire) {
     jaccl_wire_lock(wire);
     // Only a world whose threads never started can still have calls.
     jaccl_wire_end_parts(wire, JACCL_CLOSED);
-    // A caller whose call was ended for it may sleep in a link for a few milliseconds more.
-    while (atomic_load(&wire->link_sleepers) != 0) {
-        jaccl_sleep(LINK_SLEEPER_POLL_NS);
-    }
     struct jaccl_link *links[JACCL_MAX_RANKS];
     unsigned count = 0;
     for (unsigned peer = 0; peer < wire->world->size; peer++) {

@@ -145,15 +145,6 @@ static bool is_timed(const struct jaccl_part *part) {
            (jaccl_call_listens(call) ? jaccl_call_is_awaited(call) : part->oldest);
 }
 
-// A caller stops driving while it runs a signal handler or waits for the GIL. Its call must go on,
-// or the peers would get the blame, and a handler that closes the group would wait for itself.
-static void adopt_if_deserted(struct jaccl_wire *wire, struct jaccl_part *part) {
-    if (!part->moved && !part->unattended && !jaccl_wire_has_callers(wire)) {
-        part->unattended = true;
-        wire->unattended++;
-    }
-}
-
 static void time_stream(struct watchdog *watchdog, struct jaccl_wire *wire,
                         struct jaccl_part *oldest) {
     JACCL_CHECK(oldest->oldest && !oldest->ended);
@@ -193,7 +184,6 @@ static void tend_wire(struct watchdog *watchdog, struct jaccl_wire *wire) {
             jaccl_wire_wake_parts(wire);
         }
         for (struct jaccl_part *part = NULL; (part = jaccl_wire_next_part(wire, part));) {
-            adopt_if_deserted(wire, part);
             time_stream(watchdog, wire, part);
         }
     } else {
@@ -201,7 +191,8 @@ static void tend_wire(struct watchdog *watchdog, struct jaccl_wire *wire) {
     }
     tend_links(watchdog, wire);
     watchdog->tick.has_calls = watchdog->tick.has_calls || jaccl_wire_next_part(wire, NULL) != NULL;
-    jaccl_wire_hand_over(wire);
+    jaccl_wire_hand_over(
+        wire); // This also covers a caller that started a call and never came to wait.
 }
 
 // The world

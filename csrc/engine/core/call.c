@@ -46,15 +46,13 @@ static void queue_part(struct jaccl_wire *wire, struct jaccl_call *call) {
     part->mailbox = NULL;
     part->waits_for = part->stalled_ns = 0;
     part->phase = JACCL_NOT_BEGUN;
-    part->planned = part->parked = part->ended = part->needs_frames = false;
+    part->planned = part->parked = part->ended = false;
     part->moved = true;
-    part->unattended = call->background || (wire->index != 0 && !jaccl_call_is_spread(call));
     struct jaccl_part **last = &call->stream->last_parts[wire->index];
     part->oldest = *last == NULL;
     if (!part->oldest) {
         (*last)->successor = part;
     } else {
-        wire->unattended += part->unattended;
         jaccl_wire_put_part(wire, part);
     }
     *last = part;
@@ -86,8 +84,9 @@ static void queue_parts(struct jaccl_world *world, struct jaccl_call *call, bool
     } else {
         choose_plan(world, call);
         call->part_count = plan->wires;
-        atomic_store_explicit(&call->spread, may_spread && plan->wires > 1 && !plan->threaded,
-                              memory_order_relaxed);
+        if (may_spread && !plan->threaded) {
+            call->polled_wires = plan->wires;
+        }
     }
     JACCL_CHECK(call->part_count >= 1 && call->part_count <= world->wire_count);
     atomic_store_explicit(&call->parts_left, call->part_count, memory_order_relaxed);
@@ -99,16 +98,17 @@ static void queue_parts(struct jaccl_world *world, struct jaccl_call *call, bool
         }
         jaccl_wire_lock(wire);
         queue_part(wire, call);
-        jaccl_wire_hand_over(wire);
+        jaccl_call_unlock_wire(call, wire);
     }
 }
 
 static void begin(struct jaccl_world *world, struct jaccl_call *call) {
     call->starting = false;
-    atomic_init(&call->spread, false);
+    call->polled_wires = 1;
+    atomic_init(&call->pollers, 0);
     atomic_init(&call->waiters, 0);
     atomic_init(&call->status, JACCL_OK);
-    atomic_init(&call->done, false);
+    atomic_init(&call->done.state, JACCL_QUIET);
     atomic_init(&call->moved_at_ns, 0);
     atomic_init(&call->started_ns, world->trace != NULL ? jaccl_clock_ns() : 0);
     queue_parts(world, call,
@@ -152,7 +152,7 @@ enum jaccl_status jaccl_call_queue(struct jaccl_call *call) {
 // Parking
 
 void jaccl_part_park(struct jaccl_wire *wire, struct jaccl_part *part) {
-    JACCL_CHECK(jaccl_wire_is_locked(wire) && part->unattended && part->mailbox != NULL);
+    JACCL_CHECK(jaccl_wire_is_locked(wire) && part->mailbox != NULL);
     part->parked = true;
     part->link = &wire->parked;
     part->next = wire->parked;
@@ -163,7 +163,6 @@ void jaccl_part_park(struct jaccl_wire *wire, struct jaccl_part *part) {
         jaccl_event_signal(&wire->event);
     }
     wire->parked = part;
-    wire->unattended--;
 }
 
 void jaccl_part_wake(struct jaccl_wire *wire, struct jaccl_part *part) {
@@ -177,7 +176,6 @@ void jaccl_part_wake(struct jaccl_wire *wire, struct jaccl_part *part) {
     }
     atomic_store_explicit(&wire->has_parked, wire->parked != NULL, memory_order_relaxed);
     part->parked = false;
-    wire->unattended++;
     wire->stirred = true;
     jaccl_wire_put_part(wire, part);
 }
@@ -223,11 +221,8 @@ static void trace_call(const struct jaccl_call *call, bool completed) {
 static void leave_stream(struct jaccl_wire *wire, struct jaccl_part *part) {
     struct jaccl_call *call = part->call;
     JACCL_CHECK(jaccl_wire_is_locked(wire) && part->oldest && !part->ended && !part->parked);
-    JACCL_CHECK(wire->unattended >= (unsigned)part->unattended);
-    wire->unattended -= part->unattended;
     if (part->successor != NULL) {
         part->successor->oldest = true;
-        wire->unattended += part->successor->unattended;
         jaccl_wire_put_part(wire, part->successor);
     } else {
         JACCL_CHECK(call->stream->last_parts[wire->index] == part);
@@ -287,11 +282,9 @@ void jaccl_part_finish(struct jaccl_wire *wire, struct jaccl_part *part, enum ja
     // The call may be freed once it is done.
     if (wire->index == 0 && call->starting) {
         // Nobody can be waiting yet. A fence would stall this core until its frames had left.
-        atomic_store_explicit(&call->done, true, memory_order_release);
+        atomic_store_explicit(&call->done.state, JACCL_SIGNALLED, memory_order_release);
     } else {
-        // Either a new waiter sees this store, or jaccl_wire_unlock sees that waiter.
-        atomic_store(&call->done, true);
-        wire->ended_call = true;
+        jaccl_event_signal(&call->done);
     }
     // The stream's next call may be waiting on wires whose threads have gone to sleep.
     for (unsigned index = 0; may_have_successor && index < world->wire_count; index++) {

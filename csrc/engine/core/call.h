@@ -41,9 +41,7 @@ struct jaccl_part {
     bool oldest; // No part of its stream is ahead of it.
     bool parked;
     bool ended;
-    bool moved;        // A step has run since the watchdog last looked.
-    bool unattended;   // No caller drives it, so the wire's thread must.
-    bool needs_frames; // It can do nothing until every rank in `waits_for` has sent a frame.
+    bool moved; // A step has run since the watchdog last looked.
     struct jaccl_plan plan;
     struct jaccl_task tasks[JACCL_MAX_CURSORS];
 };
@@ -77,11 +75,13 @@ struct jaccl_call {
     uint32_t number; // This is its place in its stream.
     unsigned part_count;
     bool starting; // Only the thread that starts it knows of it. The first wire's lock guards this.
-    atomic_bool spread; // Its caller drives all of its parts, as waking threads would take longer.
-    atomic_uint waiters;
+    // Its caller polls this many wires itself, where waking their threads would take longer.
+    unsigned polled_wires;
+    atomic_uint waiters; // These threads count as waiting for it, even between their waits.
+    atomic_uint pollers; // These are inside jaccl_call_wait.
     atomic_uint parts_left;
     atomic_int status; // The world's failure has the details.
-    atomic_bool done;
+    struct jaccl_event done;
     _Atomic uint64_t moved_at_ns; // A waiter last saw progress then, or never if this is 0.
     _Atomic uint64_t started_ns;  // Without a trace, this is 0 until a status lists the call.
     struct jaccl_part parts[JACCL_MAX_WIRES];
@@ -92,11 +92,7 @@ enum jaccl_status jaccl_call_queue(struct jaccl_call *call);
 
 static inline bool jaccl_call_done(const struct jaccl_call *call) {
     // Acquires the output, which jaccl_part_finish released.
-    return atomic_load_explicit(&call->done, memory_order_acquire);
-}
-
-static inline bool jaccl_call_is_spread(const struct jaccl_call *call) {
-    return atomic_load_explicit(&call->spread, memory_order_relaxed);
+    return atomic_load_explicit(&call->done.state, memory_order_acquire) == JACCL_SIGNALLED;
 }
 
 static inline enum jaccl_role jaccl_call_role(const struct jaccl_call *call) {
@@ -113,7 +109,8 @@ static inline bool jaccl_call_listens(const struct jaccl_call *call) {
 }
 
 static inline bool jaccl_call_is_awaited(const struct jaccl_call *call) {
-    return !call->background || atomic_load_explicit(&call->waiters, memory_order_relaxed) != 0;
+    return !call->background || atomic_load(&call->waiters) != 0 ||
+           atomic_load(&call->pollers) != 0;
 }
 
 // A receive or a probe that was started ahead of time holds nothing up until it is awaited.
@@ -123,6 +120,15 @@ static inline bool jaccl_call_holds_up(const struct jaccl_call *call) {
 
 struct jaccl_call_info jaccl_call_info_of(const struct jaccl_call *call);
 struct jaccl_call_info jaccl_call_info_of_part(const struct jaccl_part *part);
+
+// Unlocks a wire, and wakes its thread if need be, unless the call's own caller polls that wire.
+static inline void jaccl_call_unlock_wire(const struct jaccl_call *call, struct jaccl_wire *wire) {
+    if (wire->index < call->polled_wires) {
+        jaccl_wire_unlock(wire);
+    } else {
+        jaccl_wire_hand_over(wire);
+    }
+}
 
 // Parts take turns by being taken from the front of the wire's queue and put at its back.
 static inline struct jaccl_part *jaccl_wire_take_part(struct jaccl_wire *wire) {

@@ -18,9 +18,6 @@ bool jaccl_wire_mail(struct jaccl_wire *wire, unsigned hop, const struct jaccl_h
 
 void jaccl_wire_ring(struct jaccl_wire *wire) {
     jaccl_event_signal(wire->is_served ? &wire->event : &wire->world->event);
-    if (jaccl_wire_has_callers(wire)) {
-        jaccl_waiters_wake_first(wire->waiters);
-    }
 }
 
 void jaccl_world_tell(struct jaccl_world *world, const struct jaccl_news *news) {

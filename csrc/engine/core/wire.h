@@ -1,8 +1,7 @@
 // A wire is the k-th link to every peer, with one lock and one thread. Whoever holds the lock
-// drives the wire, for every stream. That is one of three. A caller that starts a small call drives
-// the first wire for a few microseconds. The first of the callers that are waiting (waiters.h)
-// drives that wire, and any others that its short call needs. Otherwise the wire's thread does. The
-// watchdog also takes the lock, to read and tend the links, but it runs no step.
+// drives the wire, for every stream. That is a caller that starts a small call, a caller that
+// waits, or the wire's thread (progress/threads.h). The watchdog also takes the lock, to read and
+// tend the links, but it runs no step.
 //
 // A large call is cut into one part for each wire, so that several cables work side by side. Every
 // call has a part on the first wire, whose lock is what gives calls their order.
@@ -12,7 +11,6 @@
 #include "base/lock.h"
 #include "base/memory.h"
 #include "engine/core/endpoint.h"
-#include "engine/core/waiters.h"
 
 struct jaccl_part;
 
@@ -26,11 +24,9 @@ struct jaccl_wire {
     struct jaccl_part **parts_end;
     struct jaccl_part *parked;
     unsigned part_count;    // This many are in the queue.
-    unsigned unattended;    // No caller drives this many of those, so the thread must.
     atomic_bool has_parked; // Their frames may come at any time, so the thread polls the links.
     bool stirred;           // Something has arrived in this pass that may let a part move.
     bool lacks_room;        // A step found its link full in this pass.
-    bool ended_call;        // A waiter may need waking once the lock is free.
 
     // The parts were waiting for these peers when the driver last had nothing to do.
     _Atomic uint64_t waits_for;
@@ -52,11 +48,8 @@ struct jaccl_wire {
     struct jaccl_queue mail; // The map's lock guards this.
 
     struct jaccl_world *world;
-    struct jaccl_waiters *waiters; // Callers drive only the first wire, but any may end a call.
     unsigned index;
-    atomic_uint link_sleepers; // No link may be closed while a thread is blocked in it.
     bool is_served; // It gets a thread. The control connections need one only to carry packets.
-    bool has_event;
     bool has_thread;
     atomic_bool stopping;
     struct jaccl_event event;
@@ -85,16 +78,7 @@ static inline void jaccl_wire_lock(struct jaccl_wire *wire) {
 }
 
 static inline void jaccl_wire_unlock(struct jaccl_wire *wire) {
-    bool ended_call = wire->ended_call;
-    wire->ended_call = false;
     jaccl_lock_release(&wire->lock);
-    if (ended_call && jaccl_waiters_any(wire->waiters)) {
-        jaccl_waiters_wake_done(wire->waiters);
-    }
-}
-
-static inline bool jaccl_wire_has_callers(const struct jaccl_wire *wire) {
-    return wire->index == 0 && jaccl_waiters_any(wire->waiters);
 }
 
 static inline bool jaccl_wire_has_output(const struct jaccl_wire *wire) {
@@ -103,10 +87,7 @@ static inline bool jaccl_wire_has_output(const struct jaccl_wire *wire) {
 }
 
 // Tells whether there is work that only the wire's thread will do.
-static inline bool jaccl_wire_needs_thread(const struct jaccl_wire *wire) {
-    JACCL_CHECK(jaccl_wire_is_locked(wire) && wire->unattended <= wire->part_count);
-    return (wire->unattended != 0 || jaccl_wire_has_output(wire)) && !jaccl_wire_has_callers(wire);
-}
+bool jaccl_wire_needs_thread(const struct jaccl_wire *wire);
 
 // Unlocks, and wakes the wire's thread if it is needed.
 static inline void jaccl_wire_hand_over(struct jaccl_wire *wire) {

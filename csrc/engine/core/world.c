@@ -3,15 +3,15 @@
 #include <stdarg.h>
 #include <unistd.h>
 
+#include "engine/core/call.h"
+
 static bool init_wire(struct jaccl_world *world, unsigned index) {
     struct jaccl_wire *wire = &world->wires[index];
     wire->world = world;
-    wire->waiters = &world->waiters;
     wire->index = index;
     wire->parts_end = &wire->parts;
     wire->endpoints = jaccl_allocate_zeroed(world->size * sizeof *wire->endpoints);
-    wire->has_event = jaccl_event_init(&wire->event);
-    return wire->endpoints != NULL && wire->has_event;
+    return wire->endpoints != NULL;
 }
 
 struct jaccl_world *jaccl_world_allocate(unsigned rank, unsigned size, unsigned wire_count) {
@@ -25,12 +25,8 @@ struct jaccl_world *jaccl_world_allocate(unsigned rank, unsigned size, unsigned 
     world->wire_count = wire_count;
     world->process = getpid();
     atomic_init(&world->references, 1);
-    world->has_event = jaccl_event_init(&world->event);
-    world->has_notice_event = jaccl_event_init(&world->notice_event);
-    world->has_mutex = jaccl_mutex_init(&world->waiters.mutex);
     world->diagnosis.reports = jaccl_allocate(size * sizeof *world->diagnosis.reports);
-    bool made = world->has_event && world->has_notice_event && world->has_mutex &&
-                world->diagnosis.reports != NULL;
+    bool made = world->diagnosis.reports != NULL;
     for (unsigned index = 0; made && index <= wire_count; index++) {
         made = init_wire(world, index);
     }
@@ -45,20 +41,8 @@ void jaccl_world_free(struct jaccl_world *world) {
     for (unsigned index = 0; index <= world->wire_count; index++) {
         struct jaccl_wire *wire = &world->wires[index];
         JACCL_ASSERT(!wire->has_thread && wire->parts == NULL && wire->parked == NULL);
-        if (wire->has_event) {
-            jaccl_event_destroy(&wire->event);
-        }
         jaccl_free(wire->endpoints);
         jaccl_queue_clear(&wire->mail);
-    }
-    if (world->has_event) {
-        jaccl_event_destroy(&world->event);
-    }
-    if (world->has_notice_event) {
-        jaccl_event_destroy(&world->notice_event);
-    }
-    if (world->has_mutex) {
-        jaccl_mutex_destroy(&world->waiters.mutex);
     }
     jaccl_queue_clear(&world->notices);
     jaccl_free(world->map.news);
@@ -107,6 +91,16 @@ void jaccl_world_become_alert(struct jaccl_world *world) {
             jaccl_event_signal(&world->wires[index].event);
         }
     }
+}
+
+bool jaccl_wire_needs_thread(const struct jaccl_wire *wire) {
+    JACCL_CHECK(jaccl_wire_is_locked(wire));
+    // A caller that waits polls the first wire even after it has stopped spinning.
+    const struct jaccl_part *part = wire->parts;
+    while (part != NULL && wire->index == 0 && atomic_load(&part->call->pollers) != 0) {
+        part = part->next;
+    }
+    return (part != NULL || jaccl_wire_has_output(wire)) && !jaccl_wire_has_spinner(wire);
 }
 
 void jaccl_world_lock(struct jaccl_world *world) {

@@ -72,7 +72,8 @@ struct jaccl_world {
     struct jaccl_queue notices;
     struct jaccl_event notice_event;
     enum jaccl_path direct_path; // This carries the links to neighbours.
-    struct jaccl_waiters waiters;
+    const void *_Atomic spinner; // This stands for the one caller that may keep its core, if any.
+    atomic_uint sleepers;        // This many callers are asleep.
     struct jaccl_diagnosis diagnosis;
     atomic_flag failure_claimed;
     atomic_bool failure_shown;    // The program has seen the failure, or caused it.
@@ -82,9 +83,6 @@ struct jaccl_world {
 
     atomic_uint references;
     pid_t process;
-    bool has_event;
-    bool has_notice_event;
-    bool has_mutex;
     bool started;
     uint64_t started_at_ns;
     atomic_bool has_watchdog;
@@ -124,6 +122,11 @@ static inline bool jaccl_world_is_locked(const struct jaccl_world *world) {
 static inline enum jaccl_health jaccl_world_health(const struct jaccl_world *world) {
     // Acquires the failure, which jaccl_world_adopt_failure released.
     return (enum jaccl_health)atomic_load_explicit(&world->health, memory_order_acquire);
+}
+
+// The first wire's thread makes way for such a caller, which hands the wire over when it stops.
+static inline bool jaccl_wire_has_spinner(const struct jaccl_wire *wire) {
+    return wire->index == 0 && atomic_load(&wire->world->spinner) != NULL;
 }
 
 static inline bool jaccl_wire_carries_data(const struct jaccl_wire *wire) {

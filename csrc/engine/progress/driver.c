@@ -122,20 +122,3 @@ bool jaccl_wire_drive(struct jaccl_wire *wire, const struct jaccl_call *call, un
              (call == NULL || !jaccl_call_done(call)) && !jaccl_wire_is_wanted(wire));
     return passes > 0;
 }
-
-void jaccl_call_stop_spreading(struct jaccl_call *call) {
-    if (!jaccl_call_is_spread(call) || jaccl_call_done(call)) {
-        return;
-    }
-    atomic_store_explicit(&call->spread, false, memory_order_relaxed);
-    for (unsigned index = 1; index < call->part_count; index++) {
-        struct jaccl_wire *wire = &call->group->world->wires[index];
-        struct jaccl_part *part = &call->parts[index];
-        jaccl_wire_lock(wire);
-        if (!part->ended && !part->unattended) {
-            part->unattended = true;
-            wire->unattended += part->oldest;
-        }
-        jaccl_wire_hand_over(wire);
-    }
-}

@@ -20,8 +20,4 @@ static inline unsigned jaccl_wire_spins(const struct jaccl_wire *wire) {
     return wire->part_count > 1 ? spins / wire->part_count : spins;
 }
 
-// Leaves a spread call's other wires to their threads, once the caller stops polling them. It
-// takes their locks itself.
-void jaccl_call_stop_spreading(struct jaccl_call *call);
-
 #endif

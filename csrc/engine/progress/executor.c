@@ -305,7 +305,6 @@ static uint64_t try_step(struct attempt *attempt, const struct jaccl_step *step)
 
     // Sources come first, since acting on a control message would end a reservation.
     find_sources(attempt);
-    attempt->part->needs_frames = attempt->waits_for != 0;
     if (attempt->waits_for == 0) {
         find_rooms(attempt);
     }
@@ -373,7 +372,6 @@ enum jaccl_turn jaccl_part_execute(struct jaccl_wire *wire, struct jaccl_part *p
         part->waits_for |= waits_for;
         unfinished += !task->finished;
     }
-    part->needs_frames = part->needs_frames && unfinished == 1;
     if (unfinished == 0) {
         return JACCL_FINISHED;
     }

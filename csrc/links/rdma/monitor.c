@@ -63,12 +63,6 @@ void jaccl_rdma_monitor_release(struct jaccl_rdma_link *rdma) {
     jaccl_rdma_device_close(device);
 }
 
-static void free_link(struct jaccl_rdma_link *rdma) {
-    jaccl_event_destroy(&rdma->monitor.wake);
-    jaccl_event_destroy(&rdma->monitor.finished);
-    jaccl_free(rdma);
-}
-
 static void *run(void *argument) {
     struct jaccl_rdma_link *rdma = argument;
     struct jaccl_rdma_monitor *monitor = &rdma->monitor;
@@ -86,7 +80,7 @@ static void *run(void *argument) {
     jaccl_rdma_monitor_release(rdma);
     jaccl_rdma_pool_release(rdma->pool);
     if (atomic_exchange(&monitor->one_side_done, true)) {
-        free_link(rdma);
+        jaccl_free(rdma);
     } else {
         jaccl_event_signal(&monitor->finished);
     }
@@ -96,17 +90,7 @@ static void *run(void *argument) {
 bool jaccl_rdma_monitor_start(struct jaccl_rdma_link *rdma) {
     struct jaccl_rdma_monitor *monitor = &rdma->monitor;
     atomic_init(&monitor->outcome, JACCL_RENEWAL_DONE);
-    if (!jaccl_event_init(&monitor->wake)) {
-        return false;
-    }
-    if (jaccl_event_init(&monitor->finished)) {
-        if (jaccl_thread_start(&monitor->thread, run, rdma)) {
-            return true;
-        }
-        jaccl_event_destroy(&monitor->finished);
-    }
-    jaccl_event_destroy(&monitor->wake);
-    return false;
+    return jaccl_thread_start(&monitor->thread, run, rdma);
 }
 
 void jaccl_rdma_monitor_ask(struct jaccl_rdma_link *rdma) {
@@ -147,7 +131,7 @@ void jaccl_rdma_monitor_close(struct jaccl_rdma_link *rdma) {
     pthread_t thread = monitor->thread;
     if (atomic_exchange(&monitor->one_side_done, true)) {
         jaccl_thread_join(thread);
-        free_link(rdma);
+        jaccl_free(rdma);
     } else {
         (void)pthread_detach(thread); // It fails only for a thread that was joined or detached.
     }

@@ -53,8 +53,6 @@ struct jaccl_shm_queue {
     // For each cell, this has the slot with which the receiver repaid the frame there.
     uint8_t repaid[JACCL_SHM_CELLS];
     struct jaccl_shm_cell cells[JACCL_SHM_CELLS];
-    // The receiver raises this before it sleeps, and the sender lowers it and wakes the receiver.
-    alignas(JACCL_CACHE_LINE_BYTES) _Atomic uint32_t sleeping;
 };
 
 struct jaccl_shm_pair {

@@ -19,8 +19,6 @@ enum {
     MAX_KEPT_SLOTS = 4,
 };
 
-#define FIRST_SLEEP_NS (10 * JACCL_MICROSECOND)
-
 // A pool has this end's free slots of one size, ordered from the coldest, which has been unused for
 // longest, to the warmest. Frames take the warmest, so a steady exchange stays within the cache and
 // leaves most pages untouched.
@@ -210,10 +208,6 @@ static void publish(struct shm_link *link, const struct jaccl_header *header, un
     memcpy(cell->payload, link->inline_room, sizeof cell->payload);
     // Pairs with the load in shm_peek. It also ends our reads of the frames in `released`.
     atomic_store_explicit(&cell->sequence, (uint32_t)link->sent, memory_order_release);
-    if (atomic_load_explicit(&link->out->sleeping, memory_order_relaxed) != 0) {
-        atomic_store(&link->out->sleeping, 0);
-        jaccl_address_wake(&link->out->sleeping);
-    }
 }
 
 static void shm_commit(struct jaccl_link *base, const struct jaccl_header *header,
@@ -297,15 +291,6 @@ static bool shm_pump(struct jaccl_link *base, bool thorough) {
     return true;
 }
 
-// A sender looks at the flag without a fence, which would slow every frame, and so may miss one
-// that has only just been raised. The first sleep is therefore short, and the caller then peeks
-// again.
-static void shm_await(struct jaccl_link *base, uint64_t timeout_ns) {
-    _Atomic uint32_t *sleeping = &((struct shm_link *)base)->in->sleeping;
-    bool was_raised = atomic_exchange(sleeping, 1) != 0;
-    jaccl_address_wait(sleeping, 1, was_raised ? timeout_ns : FIRST_SLEEP_NS);
-}
-
 static void shm_close(struct jaccl_link *base) {
     struct shm_link *link = (struct shm_link *)base;
     // A forked child must not close its parent's link.
@@ -323,7 +308,6 @@ static const struct jaccl_link_operations operations = {
     .release = shm_release,
     .pump = shm_pump,
     .close = shm_close,
-    .await = shm_await,
 };
 
 size_t jaccl_shm_pair_bytes(void) {

@@ -1,5 +1,5 @@
 // A link between two ranks of one machine is a lock-free queue each way, in memory that both map
-// (layout.h). Sending and receiving need no system call, unless the receiver has gone to sleep.
+// (layout.h). Sending and receiving need no system call.
 //
 // The link notices a peer that closes its end. One that is killed leaves no trace in the memory, so
 // the world learns of that from its control connections.

@@ -292,10 +292,6 @@ static bool tcp_pump(struct jaccl_link *base, bool thorough) {
     return !base->needs_pump && !jaccl_socket_owes_bytes(base->descriptor);
 }
 
-static void tcp_await(struct jaccl_link *base, uint64_t timeout_ns) {
-    jaccl_socket_wait(base->descriptor, timeout_ns);
-}
-
 static void hang_up(struct tcp_link *link) {
     int descriptor = link->base.descriptor;
     flush(link);
@@ -330,7 +326,6 @@ static const struct jaccl_link_operations operations = {
     .release = tcp_release,
     .pump = tcp_pump,
     .close = tcp_close,
-    .await = tcp_await,
 };
 
 struct jaccl_link *jaccl_tcp_open(int descriptor, unsigned peer, const char *name) {

@@ -113,32 +113,6 @@ void jaccl_mutex_destroy(struct jaccl_mutex *mutex) {
     JACCL_ASSERT(lock_in(mutex)->holder == 0);
 }
 
-// Events
-
-bool jaccl_event_init(struct jaccl_event *event) {
-    event->signalled = false;
-    return true;
-}
-
-void jaccl_event_signal(struct jaccl_event *event) {
-    sim_step();
-    event->signalled = true;
-    sim_wake(event, sim_costs.wake);
-    sim_step();
-}
-
-void jaccl_event_wait(struct jaccl_event *event, uint64_t timeout_ns) {
-    sim_step();
-    if (!event->signalled) {
-        sim_rest((double)timeout_ns, event, sim_scheduling.longest_oversleep);
-    }
-    event->signalled = false;
-}
-
-void jaccl_event_destroy(struct jaccl_event *event) {
-    (void)event;
-}
-
 // Threads and processes
 
 bool jaccl_thread_start(pthread_t *thread, void *(*run)(void *), void *argument) {

@@ -79,7 +79,6 @@ static void dispatch(struct socket *target) {
         target->arrives_at = sim_now() + 1 + sim_random_below((unsigned)sim_costs.network);
     }
     sim_stir(target->host);
-    sim_wake(target, target->arrives_at - sim_now() + sim_costs.wake);
 }
 
 // A closed socket does this to its peer.
@@ -169,18 +168,6 @@ ssize_t jaccl_socket_receive(int descriptor, const struct iovec *pieces, int cou
     sim_stir(socket->host);
     sim_stir(socket->peer->host);
     return (ssize_t)bytes;
-}
-
-void jaccl_socket_wait(int descriptor, uint64_t timeout_ns) {
-    struct socket *socket = find(descriptor);
-    if (socket->read < socket->arrived || has_ended(socket)) {
-        sim_rest(sim_costs.yield, NULL, 0);
-    } else if (socket->arrives_at > sim_now()) {
-        double left = socket->arrives_at - sim_now();
-        sim_sleep(left < (double)timeout_ns ? left : (double)timeout_ns, NULL);
-    } else {
-        sim_rest((double)timeout_ns, socket, sim_scheduling.longest_oversleep);
-    }
 }
 
 bool jaccl_socket_owes_bytes(int descriptor) {

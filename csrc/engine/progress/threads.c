@@ -1,4 +1,4 @@
-#include "engine/progress/waiting.h"
+#include "engine/progress/threads.h"
 
 #include "engine/progress/driver.h"
 #include "engine/progress/receiving.h"
@@ -8,14 +8,12 @@ enum {
     // After 250 ms, each sleep grows by this fraction of the further time waited, so that a long
     // wait costs almost nothing.
     SLEEP_DIVISOR = 16,
+    MOST_PARTS_AT_A_START = 8,
 };
 
 #define SHORT_SLEEPS_FOR_NS (250 * JACCL_MILLISECOND)
 #define SHORTEST_SLEEP_NS (20 * JACCL_MICROSECOND)
 #define LONGEST_SLEEP_NS (5 * JACCL_MILLISECOND)
-// Data ends a sleep in a link, but a core that has idled for long is slower to wake. So that sleep
-// is made longer only when other ranks need the core.
-#define OVERSUBSCRIBED_SLEEP_NS JACCL_MILLISECOND
 // A wire's thread shares the cores with the program's own computation.
 #define LONGEST_THREAD_SPIN_NS (100 * JACCL_MICROSECOND)
 
@@ -38,7 +36,8 @@ static void unblock_peers(struct jaccl_wire *wire) {
 }
 
 // Tells whether anything moved.
-static bool take_turn(struct jaccl_wire *wire, const struct jaccl_call *call, uint64_t idle_ns) {
+static bool take_turn(struct jaccl_wire *wire, const struct jaccl_call *call, uint64_t idle_ns,
+                      bool spins) {
     JACCL_CHECK(jaccl_wire_is_locked(wire));
     // No parked part looks at a link, so draining is how its frame is found.
     if (idle_ns >= DRAIN_AFTER_NS || (idle_ns > 0 && wire->parked != NULL)) {
@@ -47,20 +46,19 @@ static bool take_turn(struct jaccl_wire *wire, const struct jaccl_call *call, ui
         }
         jaccl_wire_drain(wire);
     }
-    bool moved = jaccl_wire_drive(wire, call, idle_ns == 0 ? jaccl_wire_spins(wire) : 0);
-    if (!moved) {
+    bool moved = spins ? jaccl_wire_drive(wire, call, idle_ns == 0 ? jaccl_wire_spins(wire) : 0)
+                       : jaccl_wire_advance(wire);
+    if (!moved && (spins || idle_ns > 0)) {
         unblock_peers(wire);
     }
     return moved;
 }
 
-// Gives how long to sleep after this much idleness, or 0 to keep the core.
-static uint64_t sleep_ns_after(uint64_t idle_ns, uint64_t spin_ns) {
-    if (idle_ns < spin_ns) {
-        return 0;
-    }
+// Gives how long to sleep after this much idleness. Several sleepers poll for each other, so each
+// of them can sleep for longer.
+static uint64_t sleep_ns_after(uint64_t idle_ns, unsigned sleepers) {
     uint64_t sleep_ns =
-        SHORTEST_SLEEP_NS +
+        (SHORTEST_SLEEP_NS * sleepers) +
         (idle_ns > SHORT_SLEEPS_FOR_NS ? (idle_ns - SHORT_SLEEPS_FOR_NS) / SLEEP_DIVISOR : 0);
     return sleep_ns < LONGEST_SLEEP_NS ? sleep_ns : LONGEST_SLEEP_NS;
 }
@@ -73,100 +71,104 @@ static void keep_core(const struct jaccl_world *world) {
     }
 }
 
-// Tells whether frames that no queued part looks for may come on any link.
-static bool must_poll(const struct jaccl_wire *wire) {
-    return jaccl_world_is_alert(wire->world) ||
-           atomic_load_explicit(&wire->has_parked, memory_order_relaxed);
+// A caller that starts
+
+// Leaves the wires that a caller was to poll to their threads, from `first` on.
+static void hand_over(const struct jaccl_call *call, unsigned first) {
+    for (unsigned index = first; index < call->polled_wires; index++) {
+        struct jaccl_wire *wire = &call->group->world->wires[index];
+        if (jaccl_wire_try_lock(wire)) {
+            jaccl_wire_hand_over(wire);
+        } else if (!jaccl_wire_has_spinner(wire)) {
+            jaccl_event_signal(&wire->event); // Waiting for the lock could take a long turn.
+        }
+    }
 }
 
-// Gives a link that can block, if nothing on the wire can move until that link has a frame. It
-// then stays open until `link_sleepers` is lowered again.
-static struct jaccl_link *claim_awaited_link(struct jaccl_wire *wire) {
-    JACCL_CHECK(jaccl_wire_is_locked(wire));
+// Driving runs every call's steps, so a caller in a hurry may drive only a few short ones.
+static bool is_quick_to_drive(const struct jaccl_wire *wire) {
     const struct jaccl_part *part = wire->parts;
-    if (wire->part_count != 1 || !part->needs_frames || part->waits_for == 0 ||
-        jaccl_wire_has_output(wire) || must_poll(wire) || (part->waits_for & wire->routed) != 0) {
-        return NULL;
+    while (part != NULL && part->call->small && wire->part_count <= MOST_PARTS_AT_A_START) {
+        part = part->next;
     }
-    uint64_t peers = part->waits_for;
-    struct jaccl_link *link = wire->endpoints[jaccl_ranks_pop(&peers)].direct;
-    if (link->operations->await == NULL || link->failure.status != JACCL_OK ||
-        jaccl_world_health(wire->world) != JACCL_HEALTHY) {
-        return NULL;
-    }
-    atomic_fetch_add(&wire->link_sleepers, 1);
-    return link;
+    return part == NULL;
 }
 
-// Gives the number of wires that a caller polls itself, as waking their threads would take longer.
-// A small call's packets may come and go by any of them.
-static unsigned wires_to_poll(const struct jaccl_call *call) {
-    const struct jaccl_world *world = call->group->world;
-    if (jaccl_world_is_alert(world) && (call->small || jaccl_call_is_spread(call))) {
-        return world->wire_count + world->wires[world->wire_count].is_served;
+enum jaccl_status jaccl_call_start(struct jaccl_call *call) {
+    struct jaccl_wire *wire = &call->group->world->wires[0];
+    jaccl_wire_lock(wire);
+    // A caller polls the wires of one call only, and may wait for this one before an earlier one.
+    if (wire->part_count == 1) {
+        hand_over(wire->parts->call, 1);
     }
-    return jaccl_call_is_spread(call) ? call->part_count : 1;
+    enum jaccl_status status =
+        jaccl_group_refuses_calls(call->group) ? JACCL_CLOSED : jaccl_call_queue(call);
+    if (status == JACCL_OK && call->polled_wires == 1 && call->small && is_quick_to_drive(wire)) {
+        call->starting = true;
+        (void)jaccl_wire_drive(wire, call, call->background ? 0 : jaccl_wire_spins(wire));
+        call->starting = false;
+    }
+    if (status == JACCL_OK && !call->background && !jaccl_call_done(call)) {
+        jaccl_wire_unlock(wire); // The caller is about to drive the wire itself.
+    } else {
+        jaccl_wire_hand_over(wire);
+    }
+    return status;
 }
 
-// Gives each of the first `count` wires one pass, and tells whether anything moved.
-static bool drive_wires(const struct jaccl_call *call, unsigned count, uint64_t now_ns,
-                        uint64_t idle_ns) {
+// A caller that waits
+
+// Gives each of the first `count` wires a turn, and tells whether anything moved.
+static bool poll_wires(const struct jaccl_call *call, unsigned count, uint64_t now_ns,
+                       uint64_t idle_ns) {
     bool moved = false;
     for (unsigned index = 0; index < count; index++) {
         struct jaccl_wire *wire = &call->group->world->wires[index];
         if (jaccl_wire_try_lock(wire)) {
             jaccl_wire_count_wait(wire, now_ns, idle_ns);
-            moved = jaccl_wire_advance(wire) || moved;
-            if (!moved && idle_ns > 0) {
-                unblock_peers(wire);
-            }
-            jaccl_wire_hand_over(wire);
+            moved = take_turn(wire, call, idle_ns, count == 1) || moved;
+            jaccl_call_unlock_wire(call, wire);
         }
     }
     return moved;
 }
 
-// One round of a caller's wait: a turn at the wire if this waiter drives, and then a rest. Tells
-// whether anything moved.
-static bool wait_once(struct jaccl_call *call, struct jaccl_waiter *waiter, uint64_t now_ns,
-                      uint64_t idle_ns, uint64_t left_ns) {
-    struct jaccl_world *world = call->group->world;
-    struct jaccl_wire *wire = &world->wires[0];
-    uint64_t sleep_ns = sleep_ns_after(idle_ns, world->spin_ns);
-    bool drives = jaccl_waiter_drives(&world->waiters, waiter);
-    unsigned count = wires_to_poll(call);
-    if (count > 1 && drives && sleep_ns == 0 && idle_ns < DRAIN_AFTER_NS) {
-        bool moved = drive_wires(call, count, now_ns, idle_ns);
-        if (!moved) {
-            keep_core(world);
-        }
-        return moved;
+// Each of these two is one round of a wait, and tells whether anything moved.
+static bool spin_once(const struct jaccl_call *call, uint64_t now_ns, uint64_t idle_ns) {
+    const struct jaccl_world *world = call->group->world;
+    unsigned count = call->polled_wires;
+    if (jaccl_world_is_alert(world) && (call->small || count > 1)) {
+        // A short call's packets may come and go by any wire.
+        count = world->wire_count + world->wires[world->wire_count].is_served;
     }
-    jaccl_call_stop_spreading(call);
-    struct jaccl_link *link = NULL;
-    if (drives && jaccl_wire_try_lock(wire)) {
-        jaccl_wire_count_wait(wire, now_ns, idle_ns);
-        bool moved = take_turn(wire, call, idle_ns);
-        if (!moved && sleep_ns != 0 && wire->parts == call->parts) {
-            link = claim_awaited_link(wire);
-        }
-        jaccl_wire_unlock(wire);
-        if (moved) {
-            return true;
-        }
-    }
-    if (link != NULL) {
-        if (world->oversubscribed && sleep_ns < OVERSUBSCRIBED_SLEEP_NS) {
-            sleep_ns = OVERSUBSCRIBED_SLEEP_NS;
-        }
-        link->operations->await(link, sleep_ns < left_ns ? sleep_ns : left_ns);
-        atomic_fetch_sub(&wire->link_sleepers, 1);
-    } else if (drives && sleep_ns == 0) {
+    bool moved = poll_wires(call, count, now_ns, idle_ns);
+    if (!moved) {
         keep_core(world);
-    } else {
-        jaccl_waiter_sleep(&world->waiters, waiter, sleep_ns, left_ns);
     }
+    return moved;
+}
+
+static bool sleep_once(struct jaccl_call *call, uint64_t now_ns, uint64_t idle_ns,
+                       uint64_t left_ns) {
+    struct jaccl_world *world = call->group->world;
+    if (!jaccl_wire_has_spinner(world->wires) && poll_wires(call, 1, now_ns, idle_ns)) {
+        return true;
+    }
+    hand_over(call, 0);
+    uint64_t sleep_ns = sleep_ns_after(idle_ns, atomic_fetch_add(&world->sleepers, 1) + 1);
+    jaccl_event_await(&call->done, sleep_ns < left_ns ? sleep_ns : left_ns);
+    atomic_fetch_sub(&world->sleepers, 1);
     return false;
+}
+
+// Takes the right to spin if it is free, or gives it up. Tells whether `caller` now has it.
+static bool claim_spinning(struct jaccl_world *world, const void *caller, bool wanted) {
+    const void *spinner = atomic_load(&world->spinner);
+    if (spinner != (wanted ? NULL : caller)) {
+        return spinner == caller;
+    }
+    return atomic_compare_exchange_strong(&world->spinner, &spinner, wanted ? caller : NULL) &&
+           wanted;
 }
 
 // An awaited part looks for its own frames, which is quicker than being woken.
@@ -192,35 +194,42 @@ bool jaccl_call_wait(struct jaccl_call *call, uint64_t duration_ns) {
     // A long wait comes here many times, and must not become young again each time.
     uint64_t moved_at_ns = atomic_load_explicit(&call->moved_at_ns, memory_order_relaxed);
     moved_at_ns = moved_at_ns != 0 && moved_at_ns < now_ns ? moved_at_ns : now_ns;
-    struct jaccl_waiter waiter;
-    atomic_fetch_add_explicit(&call->waiters, 1, memory_order_relaxed);
+    atomic_fetch_add(&call->pollers, 1);
     if (call->background && jaccl_header_is_message(&call->header)) {
         wake(call);
     }
-    jaccl_waiters_join(&world->waiters, &waiter, &call->done, moved_at_ns);
+    const void *caller = &start_ns; // Any address on its own stack tells it from the others.
+    if (now_ns - moved_at_ns < world->spin_ns) {
+        atomic_store(&world->spinner, caller);
+    }
     while (!jaccl_call_done(call) && now_ns - start_ns < duration_ns) {
-        bool moved = wait_once(call, &waiter, now_ns, now_ns - moved_at_ns,
-                               duration_ns - (now_ns - start_ns));
+        uint64_t idle_ns = now_ns - moved_at_ns;
+        bool moved = claim_spinning(world, caller, idle_ns < world->spin_ns)
+                         ? spin_once(call, now_ns, idle_ns)
+                         : sleep_once(call, now_ns, idle_ns, duration_ns - (now_ns - start_ns));
         if (!jaccl_call_done(call)) {
             now_ns = jaccl_clock_ns();
             moved_at_ns = moved ? now_ns : moved_at_ns;
         }
     }
     atomic_store_explicit(&call->moved_at_ns, moved_at_ns, memory_order_relaxed);
-    atomic_fetch_sub_explicit(&call->waiters, 1, memory_order_relaxed);
-    jaccl_waiters_leave(&world->waiters, &waiter);
-    jaccl_call_stop_spreading(call);
-    // The last waiter leaves whatever is unfinished to the wire's thread.
-    if (!jaccl_waiters_any(&world->waiters)) {
-        jaccl_wire_lock(&world->wires[0]);
-        jaccl_wire_hand_over(&world->wires[0]);
-    }
+    atomic_fetch_sub(&call->pollers, 1);
+    (void)claim_spinning(world, caller, false);
+    hand_over(call, 0);
     return jaccl_call_done(call);
+}
+
+// A wire's thread
+
+// Tells whether frames that no queued part looks for may come on any link.
+static bool must_poll(const struct jaccl_wire *wire) {
+    return jaccl_world_is_alert(wire->world) ||
+           atomic_load_explicit(&wire->has_parked, memory_order_relaxed);
 }
 
 // Gives the thread's turn at the wire, if it is needed. Tells whether it still is.
 static bool serve(struct jaccl_wire *wire, uint64_t now_ns, uint64_t idle_ns, bool *moved) {
-    if (jaccl_wire_has_callers(wire)) {
+    if (jaccl_wire_has_spinner(wire)) {
         // A thread that must poll goes on looking, so that no call has to spend time on waking it.
         return must_poll(wire);
     }
@@ -228,7 +237,8 @@ static bool serve(struct jaccl_wire *wire, uint64_t now_ns, uint64_t idle_ns, bo
         return true;
     }
     jaccl_wire_count_wait(wire, now_ns, idle_ns);
-    *moved = (must_poll(wire) || jaccl_wire_needs_thread(wire)) && take_turn(wire, NULL, idle_ns);
+    *moved =
+        (must_poll(wire) || jaccl_wire_needs_thread(wire)) && take_turn(wire, NULL, idle_ns, true);
     bool needed = must_poll(wire) || jaccl_wire_needs_thread(wire);
     jaccl_wire_unlock(wire);
     return needed;
@@ -257,11 +267,10 @@ void *jaccl_wire_run(void *argument) {
             moved_at_ns = now_ns - spin_ns; // Another thread relayed, and more may follow.
         }
         idle_ns = now_ns - moved_at_ns;
-        uint64_t sleep_ns = sleep_ns_after(idle_ns, spin_ns);
-        if (!moved && sleep_ns == 0) {
+        if (!moved && idle_ns < spin_ns) {
             keep_core(world);
         } else if (!moved) {
-            jaccl_event_wait(&wire->event, sleep_ns);
+            jaccl_event_wait(&wire->event, sleep_ns_after(idle_ns, 1));
         }
     }
     return NULL;
