@@ -2,6 +2,7 @@ from collections.abc import Callable, Sequence
 from types import GenericAlias
 from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar, final
 
+import numpy as np
 from typing_extensions import disjoint_base
 
 MAX_PAYLOAD_BYTES: int
@@ -16,16 +17,7 @@ class Link:
     def try_receive(self) -> bytes | None: ...
     def pump(self) -> bool: ...
     def address(self) -> int: ...
-    def time(
-        self,
-        leads: bool,
-        trip_bytes: int,
-        stream_bytes: int,
-        trips: int,
-        frames: int,
-        patience: float,
-        /,
-    ) -> tuple[float, float, float, float, float]: ...
+    def time(self, moves: np.ndarray[Any, Any], payload: bytes, patience: float, /) -> None: ...
     def close(self) -> None: ...
 
 # csrc/bindings/python/rdma.c

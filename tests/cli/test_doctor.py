@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from support import c_programs
 from support.macs import cluster
@@ -153,7 +154,8 @@ def test_figures_never_beat_the_cable(monkeypatch):
                 assert 0 < findings[queue_pair]["sent_bytes_per_second"] <= 2e8
 
 
-def test_costs_are_worked_out_from_the_timings_of_two_lengths(monkeypatch):
+@pytest.mark.parametrize("leads", [True, False])
+def test_costs_are_worked_out_from_the_timings_of_two_lengths(monkeypatch, leads):
     expected = {"hop": 4000, "block": 440, "message": 275, "frame": 150, "copy": 96, "wake": 7000}
     hop, block, message, frame, copy, wake = expected.values()
 
@@ -161,20 +163,31 @@ def test_costs_are_worked_out_from_the_timings_of_two_lengths(monkeypatch):
         def pump(self):
             return True
 
-        def time(self, leads, trip_bytes, stream_bytes, trips, frames, patience):
-            blocks = stream_bytes // 4096 + 1
-            trip = 2 * (frame + block + message + hop + frame)
-            stream = trip + frames * (message + blocks * block)
-            return trip, stream, frames * (frame + blocks * copy), frames * frame, wake
+        def time(self, moves, payload, patience):
+            now_ns, sent = 0, []
+            for move in moves:
+                if move["length"] >= 0:
+                    blocks = move["length"] // 4096 + 1
+                    sent.append((now_ns, message + blocks * block))
+                    move["tried_ns"] = now_ns
+                    now_ns += frame + blocks * copy
+                else:
+                    stream = sent[-256:] if len(sent) >= 256 else []
+                    began_ns = (stream or sent or [(now_ns,)])[0][0]
+                    trip = 2 * (frame + block + message + hop + frame)
+                    now_ns = began_ns + trip + sum(on_cable for _, on_cable in stream)
+                    move["tried_ns"], sent = now_ns - frame, []
+                move["done_ns"] = now_ns
 
     monkeypatch.setattr(doctor_cable._End, "check_every_size", lambda self: None)
-    findings = doctor_cable.examine(Ideal(), leads=True, bulk=True, patience=1)
+    monkeypatch.setattr(doctor_cable, "_time_waking", lambda: wake)
+    findings = doctor_cable.examine(Ideal(), leads=leads, bulk=True, patience=1)
     assert costs.parse(costs.to_text(doctor_cable.cluster_costs([findings]))) == expected
 
 
 def test_timing_gives_up_on_a_silent_peer():
     with emulated_links() as (end, _), pytest.raises(LinkError, match=r"nothing moved for 0\.05 s"):
-        end.time(True, 8, 8, 1, 1, 0.05)
+        end.time(np.full(3, -1), b"", 0.05)
 
 
 def test_a_cable_that_loses_a_message_is_a_problem_at_both_ends():

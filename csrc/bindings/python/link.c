@@ -105,33 +105,30 @@ static PyObject *link_address(PyObject *self, PyObject *Py_UNUSED(ignored)) {
 }
 
 static PyObject *link_time(PyObject *self, PyObject *arguments) {
-    struct jaccl_trial trial = {0};
-    int leads = 0;
+    Py_buffer script;
+    const char *payload = NULL;
+    Py_ssize_t length = 0;
     double patience = 0;
     struct jaccl_link *link = open_link(self);
     if (link == NULL ||
-        !PyArg_ParseTuple(arguments, "pIIIId", &leads, &trial.trip_bytes, &trial.stream_bytes,
-                          &trial.trips, &trial.frames, &patience)) {
+        !PyArg_ParseTuple(arguments, "w*y#d", &script, &payload, &length, &patience)) {
         return NULL;
     }
-    if (trial.trip_bytes > JACCL_MAX_PAYLOAD_BYTES ||
-        trial.stream_bytes > JACCL_MAX_PAYLOAD_BYTES || trial.trips < 1 ||
-        trial.trips > JACCL_MAX_TIMED_TRIPS || !(patience > 0 && patience < 1e6)) {
-        return PyErr_Format(PyExc_ValueError, "%R is no trial", arguments);
+    struct jaccl_move *moves = script.buf;
+    size_t count = (size_t)script.len / sizeof *moves;
+    bool valid = length <= JACCL_MAX_PAYLOAD_BYTES && patience > 0 && patience < 1e6;
+    for (size_t index = 0; index < count; index++) {
+        valid = valid && moves[index].length <= length;
     }
-    trial.leads = leads;
-    trial.patience_ns = (uint64_t)(patience * (double)JACCL_SECOND);
-    struct jaccl_timing timing;
-    struct jaccl_failure failure = {0};
     PyThreadState *thread = PyEval_SaveThread();
-    bool timed = jaccl_link_time(link, &trial, &timing, &failure);
+    bool timed = valid && jaccl_link_time(link, moves, count, payload,
+                                          (uint64_t)(patience * (double)JACCL_SECOND));
     PyEval_RestoreThread(thread);
-    if (!timed) {
-        return jaccl_py_raise(&failure);
+    PyBuffer_Release(&script);
+    if (!valid) {
+        return PyErr_Format(PyExc_ValueError, "a move or the patience is out of range");
     }
-    return Py_BuildValue("ddddd", (double)timing.round_trip_ns, (double)timing.stream_ns,
-                         (double)timing.sending_ns, (double)timing.receiving_ns,
-                         (double)timing.wake_ns);
+    return timed ? Py_NewRef(Py_None) : jaccl_py_raise(&link->failure);
 }
 
 static void close_link(PyObject *self) {
@@ -164,8 +161,8 @@ static PyMethodDef link_methods[] = {
     {"address", link_address, METH_NOARGS,
      "address($self, /)\n--\n\nGive the address of the link, for tests of links/link.h."},
     {"time", link_time, METH_VARARGS,
-     "time($self, leads, trip_bytes, stream_bytes, trips, frames, patience, /)\n--\n\n"
-     "Time round trips and streams of frames, while the other end does the same."},
+     "time($self, moves, payload, patience, /)\n--\n\n"
+     "Make the moves of links/timing.h, and write their times into them."},
     {"close", link_close, METH_NOARGS, "close($self, /)\n--\n\nRelease the link."},
     {NULL, NULL, 0, NULL},
 };

@@ -3,9 +3,12 @@
 import hashlib
 import os
 import statistics
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from jaccl import _native
 from jaccl._config.costs import NAMES
@@ -16,7 +19,12 @@ _BLOCK_BYTES = 4096
 _ENVELOPE_BYTES = 72
 _ROUND_TRIPS = 100
 _STREAM_FRAMES = 256
+_WAKINGS = 21
 _PUMP_SECONDS = 0.001
+
+# `struct jaccl_move` of csrc/links/timing.h, and the length that makes one a receive.
+_MOVE = np.dtype([("length", np.int64), ("tried_ns", np.int64), ("done_ns", np.int64)])
+_RECEIVE = -1
 
 _BLOCK_PAYLOAD_BYTES = _BLOCK_BYTES - _ENVELOPE_BYTES
 _BLOCKS_IN_A_FRAME = -(-_native.MAX_PAYLOAD_BYTES // _BLOCK_BYTES)
@@ -30,13 +38,10 @@ _PAYLOAD_BYTES = {
 
 
 class _Timing(NamedTuple):
-    """`struct jaccl_timing` of csrc/links/timing.h."""
-
-    round_trip_ns: float
-    stream_ns: float
-    sending_ns: float
-    receiving_ns: float
-    wake_ns: float
+    round_trip_ns: float  # This is the median.
+    stream_ns: float  # From this end's first frame until the other confirmed the last.
+    sending_ns: float  # How much of that time this end was handing frames to the link.
+    receiving_ns: float  # How long it spent on taking the frames of the other's stream.
 
 
 def examine(link: _native.Link, *, leads: bool, bulk: bool, patience: float) -> dict[str, Any]:
@@ -47,14 +52,12 @@ def examine(link: _native.Link, *, leads: bool, bulk: bool, patience: float) -> 
     end = _End(link, leads, patience)
     try:
         end.check_every_size()
-        timings = {
-            name: _Timing(*link.time(leads, *lengths, _ROUND_TRIPS, _STREAM_FRAMES, patience))
-            for name, lengths in _PAYLOAD_BYTES.items()
-        }
+        timings = {name: end.time(*lengths) for name, lengths in _PAYLOAD_BYTES.items()}
         end.flush()
+        costs = _derive_costs(timings["base"], timings["bulk"], _time_waking())
     except Error as error:
         return {"problem": str(error)}
-    findings: dict[str, Any] = {"problem": None, "costs": _derive_costs(*timings.values())}
+    findings: dict[str, Any] = {"problem": None, "costs": costs}
     for name in ("base", "bulk") if bulk else ("base",):
         streamed_bytes = _PAYLOAD_BYTES[name][1] * _STREAM_FRAMES
         findings[name] = {
@@ -70,7 +73,31 @@ def cluster_costs(findings: Sequence[dict[str, Any]]) -> dict[str, float]:
     return {name: statistics.median(costs[name] for costs in measured) for name in measured[0]}
 
 
-def _derive_costs(short: _Timing, full: _Timing) -> dict[str, float]:
+def _time_waking() -> float:
+    """The median time from waking a thread on this host until it runs, in nanoseconds."""
+    wake, woken = threading.Lock(), threading.Lock()
+    ran_ns: list[int] = []
+    woke_ns: list[int] = []
+
+    def sleep_and_note() -> None:
+        while len(ran_ns) < _WAKINGS and wake.acquire(timeout=10):
+            ran_ns.append(time.perf_counter_ns())
+            woken.release()
+
+    wake.acquire()
+    woken.acquire()
+    threading.Thread(target=sleep_and_note, daemon=True).start()
+    for _ in range(_WAKINGS):
+        time.sleep(0.0002)
+        woke_ns.append(time.perf_counter_ns())
+        wake.release()
+        # Waiting here frees the interpreter before the other thread needs it.
+        if not woken.acquire(timeout=10):
+            raise Error("a thread of this process did not run for 10 s")
+    return float(np.median(np.subtract(ran_ns, woke_ns)))
+
+
+def _derive_costs(short: _Timing, full: _Timing, wake: float) -> dict[str, float]:
     """What grows from a frame of one block to a full one is per block, and the rest per frame."""
     # A stream's time includes one round trip, for its last frame and the confirmation.
     short_ns, full_ns = (
@@ -81,7 +108,7 @@ def _derive_costs(short: _Timing, full: _Timing) -> dict[str, float]:
     copy = max(full.sending_ns - short.sending_ns, 0) / _STREAM_FRAMES / (_BLOCKS_IN_A_FRAME - 1)
     frame = max((short.sending_ns + short.receiving_ns) / _STREAM_FRAMES - copy, 0) / 2
     hop = max(short.round_trip_ns / 2 - block - message - 2 * frame, 0)
-    return dict(zip(NAMES, (hop, block, message, frame, copy, short.wake_ns), strict=True))
+    return dict(zip(NAMES, (hop, block, message, frame, copy, wake), strict=True))
 
 
 def _lengths() -> list[int]:
@@ -103,6 +130,28 @@ class _End:
         for sent, received in zip(theirs, self._exchange(mine, len(theirs)), strict=True):
             if received != sent:
                 raise LinkError(f"a frame of {len(sent)} bytes arrived with other contents")
+
+    def time(self, trip_bytes: int, stream_bytes: int) -> _Timing:
+        """The ends send one frame back and forth, and then each streams frames to the other."""
+        # The follower starts by receiving, so the leader ends with one more frame.
+        trips = [trip_bytes, _RECEIVE] * _ROUND_TRIPS
+        trips = [*trips, trip_bytes] if self._leads else [_RECEIVE, *trips]
+        # The receiver confirms a stream's last frame with an empty one.
+        sending = [stream_bytes] * _STREAM_FRAMES + [_RECEIVE]
+        receiving = [_RECEIVE] * _STREAM_FRAMES + [0]
+        lengths = trips + (sending + receiving if self._leads else receiving + sending)
+        # One call makes all the moves, as an end that came back to Python would hold up the other.
+        moves = np.array([(length, 0, 0) for length in lengths], _MOVE)
+        self._link.time(moves, bytes(max(lengths)), self._patience)
+
+        tripped, first, second = np.split(moves, [len(trips), len(trips) + len(sending)])
+        sent, received = (first, second) if self._leads else (second, first)
+        return _Timing(
+            float(np.median(np.diff(tripped["done_ns"][tripped["length"] == _RECEIVE]))),
+            float(sent["done_ns"][-1] - sent["tried_ns"][0]),
+            float((sent["done_ns"] - sent["tried_ns"])[:-1].sum()),
+            float((received["done_ns"] - received["tried_ns"])[:-1].sum()),
+        )
 
     def flush(self) -> None:
         self._wait_for(self._link.pump)
