@@ -49,8 +49,7 @@ static struct model_port open_port(unsigned peer, const struct jaccl_rdma_slab *
     struct jaccl_rdma_fault fault = {0};
     end->pair.shape = (struct jaccl_rdma_shape){JACCL_RDMA_BLOCK_BYTES, QUEUE_BLOCKS, 0};
     if (!jaccl_rdma_device_open(&end->device, "the emulator", name, &fault) ||
-        !jaccl_rdma_device_equip(&end->device, JACCL_RDMA_BLOCK_BYTES, COMPLETIONS, &fault) ||
-        !jaccl_rdma_device_share(&end->device, slab, &fault) ||
+        !jaccl_rdma_device_equip(&end->device, JACCL_RDMA_BLOCK_BYTES, slab, COMPLETIONS, &fault) ||
         !jaccl_rdma_queue_pair_create(&end->pair, &end->device, &fault)) {
         sim_fail("opening a port failed at %s, with error %d", fault.step, fault.code);
     }
@@ -61,9 +60,9 @@ static struct model_port open_port(unsigned peer, const struct jaccl_rdma_slab *
 static void connect_port(unsigned peer) {
     struct end *end = &ends[sim_host()][peer];
     const struct end *far = &ends[peer][sim_host()];
-    struct jaccl_rdma_route route = {.port = &far->device.port, .number = far->pair.handle->qp_num};
+    struct jaccl_rdma_address address = {far->device.port, .numbers = {far->pair.handle->qp_num}};
     struct jaccl_rdma_fault fault = {0};
-    if (!jaccl_rdma_queue_pair_connect(&end->pair, &end->device, &route, &fault)) {
+    if (!jaccl_rdma_queue_pair_connect(&end->pair, &end->device, 0, &address, &fault)) {
         sim_fail("connecting a port failed at %s, with error %d", fault.step, fault.code);
     }
 }

@@ -27,9 +27,7 @@ static unsigned count_wires(const struct jaccl_settings *settings) {
     return wires;
 }
 
-static bool draw_map(struct jaccl_world *world, const struct jaccl_settings *settings) {
-    struct jaccl_map *map = &world->map;
-    *map = (struct jaccl_map){world->rank, world->size, .wire_count = world->wire_count};
+static void draw_map(struct jaccl_map *map, const struct jaccl_settings *settings) {
     for (unsigned cell = 0; cell < map->size * map->size; cell++) {
         uint64_t column = jaccl_rank_bit(cell % map->size);
         for (unsigned wire = 0; wire < settings->links[cell]; wire++) {
@@ -39,7 +37,7 @@ static bool draw_map(struct jaccl_world *world, const struct jaccl_settings *set
             map->cabled[map->wire_count][cell / map->size] |= column;
         }
     }
-    return jaccl_map_init(map);
+    jaccl_map_init(map);
 }
 
 // Neighbours have a link for each of their cables. Other ranks have one on each wire whose cables
@@ -94,15 +92,11 @@ struct jaccl_world *jaccl_world_create(const struct jaccl_settings *settings,
     world->oversubscribed = settings->oversubscribed;
     // Either number takes some microseconds, since each look at a socket is a system call.
     world->spins = settings->oversubscribed ? 0 : settings->transport == JACCL_TCP ? 32 : 200;
-    bool has_map = draw_map(world, settings);
+    draw_map(&world->map, settings);
     uint64_t unreachable = jaccl_ranks_below(size) & ~world->map.view.reachable;
-    if (!has_map || unreachable != 0) {
-        if (has_map) {
-            jaccl_error_set(error, JACCL_BAD_VALUE, 0, "no links lead from rank %u to rank %u",
-                            world->rank, jaccl_ranks_pop(&unreachable));
-        } else {
-            jaccl_error_set(error, JACCL_NO_MEMORY, 0, "there is no memory for the routes");
-        }
+    if (unreachable != 0) {
+        jaccl_error_set(error, JACCL_BAD_VALUE, 0, "no links lead from rank %u to rank %u",
+                        world->rank, jaccl_ranks_pop(&unreachable));
         jaccl_world_free(world);
         return NULL;
     }

@@ -71,15 +71,20 @@ struct jaccl_expected_frame {
     void *place;
 };
 
-// What one end of a link tells the other in order to connect again. Only links read it.
-struct jaccl_link_address {
-    uint8_t bytes[128];
+// An attempt to renew a link goes through these in order. A step that fails leads to the first.
+enum jaccl_repair_stage {
+    JACCL_RESTING,
+    JACCL_OPENING,
+    JACCL_OPEN,
+    JACCL_CONNECTING,
+    JACCL_CONNECTED,
 };
 
-enum jaccl_renewal {
-    JACCL_RENEWAL_PENDING, // Call again later, with the same arguments.
-    JACCL_RENEWAL_DONE,
-    JACCL_RENEWAL_FAILED,
+// How far one end has come with renewing a link. Once it is open, it sends this to the other end.
+struct jaccl_attempt {
+    uint32_t version; // Each attempt has a higher one, which is the same at both ends.
+    uint32_t stage;
+    uint8_t address[128]; // Only links read this.
 };
 
 struct jaccl_link;
@@ -121,14 +126,13 @@ struct jaccl_link_operations {
     // operation. The first call stops the link, even a healthy one, until it has been renewed.
     const void *(*recall)(struct jaccl_link *link, struct jaccl_header *header);
 
-    // Renewing takes two steps at both ends, and drops whatever was not recalled or released.
-    // `reopen` fills in `own` when it is done, and any later call starts afresh. `reconnect` then
-    // takes the other end's address, and when it is done the failure is cleared. The link must not
-    // be used until both ends have got that far.
-    enum jaccl_renewal (*reopen)(struct jaccl_link *link, struct jaccl_link_address *own);
-    enum jaccl_renewal (*reconnect)(struct jaccl_link *link, const struct jaccl_link_address *peer);
+    // Takes the attempt `own` as far as it can go now, given the latest that has been `heard` from
+    // the other end. A new version starts afresh, and drops whatever was not recalled or released.
+    // Connecting clears the failure, but the link must not be used until both ends are connected.
+    void (*renew)(struct jaccl_link *link, struct jaccl_attempt *own,
+                  const struct jaccl_attempt *heard);
 
-    // Gives false if the cable was last found to be out, and has the link look again.
+    // Once all is recalled, gives false if the cable was last found to be out, and looks again.
     bool (*is_plugged)(struct jaccl_link *link);
 };
 

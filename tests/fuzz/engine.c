@@ -146,7 +146,7 @@ static void receive(const struct trial *trial, struct stub_link *stub, struct in
         sizeof(struct jaccl_news),
         sizeof(struct jaccl_attempt),
         sizeof(struct jaccl_report),
-        sizeof(struct jaccl_abort),
+        sizeof(struct jaccl_failure),
     };
     if (stub->payload != NULL) {
         return;

@@ -47,12 +47,9 @@ const void *end_recall(struct jaccl_link *link, struct jaccl_header *header) {
     return link->operations->recall(link, header);
 }
 
-enum jaccl_renewal end_reopen(struct jaccl_link *link, struct jaccl_link_address *own) {
-    return link->operations->reopen(link, own);
-}
-
-enum jaccl_renewal end_reconnect(struct jaccl_link *link, const struct jaccl_link_address *peer) {
-    return link->operations->reconnect(link, peer);
+void end_renew(struct jaccl_link *link, struct jaccl_attempt *own,
+               const struct jaccl_attempt *heard) {
+    link->operations->renew(link, own, heard);
 }
 
 bool end_is_plugged(struct jaccl_link *link) {

@@ -6,7 +6,7 @@ import functools
 import os
 import socket
 import tempfile
-from ctypes import c_bool, c_void_p
+from ctypes import c_bool, c_uint32, c_void_p
 from pathlib import Path
 
 from jaccl import _native
@@ -17,7 +17,11 @@ HEADER_BYTES = 40
 MAX_URGENT_BYTES = 2048
 URGENT_FRAMES = 2
 _LENGTH = slice(24, 28)
-_RENEWALS = ("pending", "done", "failed")
+_STAGES = ("resting", "opening", "open", "connecting", "connected")
+
+
+class Attempt(ctypes.Structure):
+    _fields_ = (("version", c_uint32), ("stage", c_uint32), ("address", ctypes.c_uint8 * 128))
 
 
 def socket_pair(host="127.0.0.1", buffer_bytes=None):
@@ -134,12 +138,10 @@ class End:
             payloads.append(read_payload(header.raw, address))
         return payloads
 
-    def reopen(self, own):
-        """This and `reconnect` give "pending", "done" or "failed". Addresses have 128 bytes."""
-        return _RENEWALS[self._library.end_reopen(self._address, own)]
-
-    def reconnect(self, peer):
-        return _RENEWALS[self._library.end_reconnect(self._address, peer)]
+    def renew(self, own, heard):
+        """Takes the Attempt `own` further, and gives the name of its stage."""
+        self._library.end_renew(self._address, ctypes.byref(own), ctypes.byref(heard))
+        return _STAGES[own.stage]
 
     def is_plugged(self):
         return self._library.end_is_plugged(self._address)

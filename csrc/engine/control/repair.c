@@ -38,26 +38,6 @@ static void tell_attempt(struct jaccl_wire *wire, const struct jaccl_endpoint *e
     jaccl_lock_release(&world->map_lock);
 }
 
-// Makes the link's next call, and tells whether it went well so far. A call that is pending must be
-// repeated until it ends, even if its attempt is over.
-static bool renew(struct jaccl_endpoint *endpoint) {
-    JACCL_ASSERT(endpoint->link == &endpoint->route && endpoint->outbox.first == NULL);
-    struct jaccl_link *cable = endpoint->direct;
-    struct jaccl_repair *repair = &endpoint->repair;
-    enum jaccl_renewal result = JACCL_RENEWAL_PENDING;
-    if (repair->own.stage == JACCL_OPENING) {
-        result = cable->operations->reopen(cable, &repair->own.address);
-    } else if (repair->own.stage == JACCL_CONNECTING) {
-        result = cable->operations->reconnect(cable, &repair->peer_address);
-    }
-    if (result == JACCL_RENEWAL_DONE) {
-        repair->own.stage = repair->own.stage == JACCL_OPENING ? JACCL_OPEN : JACCL_CONNECTED;
-    } else if (result == JACCL_RENEWAL_FAILED) {
-        repair->own.stage = JACCL_RESTING;
-    }
-    return result != JACCL_RENEWAL_FAILED;
-}
-
 // Tells whether frames are waiting, and none has arrived by any path since the cable's last change.
 static bool is_starving(const struct jaccl_endpoint *endpoint) {
     unsigned waiting = endpoint->unconfirmed.length;
@@ -90,28 +70,25 @@ static enum jaccl_cable_state attempt(struct jaccl_wire *wire, struct jaccl_endp
                                       struct jaccl_tick *tick, bool *failed) {
     struct jaccl_repair *repair = &endpoint->repair;
     struct jaccl_attempt *own = &repair->own;
-    uint32_t stage = own->stage;
-    if (own->version != repair->seen && stage != JACCL_OPENING && stage != JACCL_CONNECTING) {
+    JACCL_ASSERT(endpoint->link == &endpoint->route && endpoint->outbox.first == NULL);
+    if (own->version != repair->seen) {
         *own = (struct jaccl_attempt){.version = repair->seen, .stage = JACCL_OPENING};
         repair->since_ns = tick->now_ns;
     }
-    bool is_current = own->version == repair->seen;
-    bool has_heard = is_current && repair->heard.version == own->version;
-    if (own->stage == JACCL_OPEN && has_heard) {
-        repair->peer_address = repair->heard.address;
-        own->stage = JACCL_CONNECTING;
-    }
+    uint32_t stage = own->stage;
+    endpoint->direct->operations->renew(endpoint->direct, own, &repair->heard);
     uint64_t limit_ns = wire->world->silence_ns / MOST_FRUITLESS_ATTEMPTS;
     uint64_t spent_ns = tick->now_ns - repair->since_ns;
-    *failed = (!renew(endpoint) && is_current) ||
-              (spent_ns >= limit_ns && spent_ns >= SHORTEST_ATTEMPT_NS);
-    if (is_current && own->stage >= JACCL_OPEN && (own->stage != stage || tick->check_due)) {
+    *failed =
+        own->stage == JACCL_RESTING || (spent_ns >= limit_ns && spent_ns >= SHORTEST_ATTEMPT_NS);
+    if (own->stage >= JACCL_OPEN && (own->stage != stage || tick->check_due)) {
         tell_attempt(wire, endpoint);
     }
     tick->is_repairing = tick->is_repairing || spent_ns < SHORTEST_ATTEMPT_NS;
-    return has_heard && own->stage == JACCL_CONNECTED && repair->heard.stage == JACCL_CONNECTED
-               ? JACCL_CABLE_WORKS
-               : JACCL_CABLE_BROKEN;
+    bool far_end_is_connected =
+        repair->heard.version == own->version && repair->heard.stage == JACCL_CONNECTED;
+    return own->stage == JACCL_CONNECTED && far_end_is_connected ? JACCL_CABLE_WORKS
+                                                                 : JACCL_CABLE_BROKEN;
 }
 
 void jaccl_cable_repair(struct jaccl_wire *wire, struct jaccl_endpoint *endpoint,
@@ -122,7 +99,7 @@ void jaccl_cable_repair(struct jaccl_wire *wire, struct jaccl_endpoint *endpoint
     JACCL_ASSERT(jaccl_wire_is_locked(wire) && (wire->working & peer) == 0);
     struct jaccl_news news = jaccl_wire_cable_news(wire, cable->peer);
     enum jaccl_cable_state state = jaccl_cable_state_of(news.version);
-    if (cable->operations->reopen == NULL || state == JACCL_CABLE_WORKS) {
+    if (cable->operations->renew == NULL || state == JACCL_CABLE_WORKS) {
         return;
     }
     if (news.version != repair->seen) {

@@ -1,11 +1,8 @@
 #include "engine/control/shutdown.h"
 
-#include <string.h>
-
 #include "engine/control/diagnosis.h"
 #include "engine/control/group_shutdown.h"
 #include "engine/core/mail.h"
-#include "engine/progress/control_messages.h"
 #include "engine/progress/driver.h"
 #include "engine/progress/failover.h"
 #include "engine/progress/route.h"
@@ -18,82 +15,31 @@
 
 void jaccl_world_announce_failure(struct jaccl_world *world) {
     JACCL_ASSERT(jaccl_world_health(world) == JACCL_FAILED);
-    struct jaccl_abort failure = {.ranks = world->failure.ranks,
-                                  .status = world->failure.status,
-                                  .cable = world->failure.cable,
-                                  .silent = world->failure.silent};
-    memcpy(failure.message, world->failure.message, sizeof failure.message);
-    struct jaccl_header header = {.kind = JACCL_FRAME_ABORT, .length = sizeof failure};
+    struct jaccl_header header = {.kind = JACCL_FRAME_ABORT, .length = sizeof world->failure};
     for (unsigned index = 0; index <= world->wire_count; index++) {
         struct jaccl_wire *wire = &world->wires[index];
         jaccl_wire_lock(wire);
         for (uint64_t peers = wire->working; peers != 0;) {
             struct jaccl_endpoint *endpoint = &wire->endpoints[jaccl_ranks_pop(&peers)];
-            if (!jaccl_endpoint_sent(endpoint, JACCL_FRAME_ABORT)) {
+            if (!endpoint->sent_abort) {
                 jaccl_queue_clear(&endpoint->outbox);
-                jaccl_direct_post(wire, endpoint, &header, &failure);
-                endpoint->kinds_sent |= jaccl_kind_bit(JACCL_FRAME_ABORT);
+                jaccl_direct_post(wire, endpoint, &header, &world->failure);
+                endpoint->sent_abort = true;
             }
         }
         jaccl_wire_unlock(wire);
     }
 }
 
-// Each of these is asked of every link in turn, and tells whether the stage still waits for it.
-typedef bool link_test(struct jaccl_wire *wire, struct jaccl_endpoint *endpoint,
-                       const struct jaccl_tick *tick, uint64_t stage_ns);
-
-static uint64_t find_links(struct jaccl_world *world, link_test *test,
-                           const struct jaccl_tick *tick, uint64_t stage_ns) {
-    uint64_t found = 0;
-    for (unsigned index = 0; index <= world->wire_count; index++) {
-        struct jaccl_wire *wire = &world->wires[index];
-        jaccl_wire_lock(wire);
-        jaccl_wire_flush(wire);
-        for (uint64_t peers = (wire->working | wire->routed) & ~tick->view.gone; peers != 0;) {
-            unsigned peer = jaccl_ranks_pop(&peers);
-            found |= test(wire, &wire->endpoints[peer], tick, stage_ns) ? jaccl_rank_bit(peer) : 0;
-        }
-        jaccl_wire_flush(wire);
-        jaccl_wire_hand_over(wire);
-    }
-    return found;
-}
-
-static bool is_working(const struct jaccl_wire *wire, const struct jaccl_endpoint *endpoint) {
-    return (wire->working & jaccl_rank_bit(endpoint->route.peer)) != 0;
-}
-
-// Only a thorough pump tells whether a socket still holds bytes that closing it could lose.
-static bool has_not_flushed(struct jaccl_wire *wire, struct jaccl_endpoint *endpoint,
-                            const struct jaccl_tick *tick, uint64_t stage_ns) {
-    (void)tick, (void)stage_ns;
-    return is_working(wire, endpoint) && !jaccl_direct_flush(wire, endpoint, true);
-}
-
-// On a cable, a send's completion is no delivery. The end of a socket needs no such care.
-static bool may_lack_last_word(struct jaccl_wire *wire, struct jaccl_endpoint *endpoint,
-                               const struct jaccl_tick *tick, uint64_t stage_ns) {
-    return has_not_flushed(wire, endpoint, tick, stage_ns) ||
-           (is_working(wire, endpoint) && endpoint->direct->operations->recall != NULL &&
-            (wire->world->controlled & jaccl_rank_bit(endpoint->route.peer)) == 0);
-}
-
-// A route that has carried none of this rank's data needs no goodbye, since news will do. A peer
-// that is leaving too uses nothing more, and a control connection may be silent for good.
-static bool awaits_answer(struct jaccl_wire *wire, struct jaccl_endpoint *endpoint,
-                          const struct jaccl_tick *tick, uint64_t stage_ns) {
-    uint64_t peer = jaccl_rank_bit(endpoint->route.peer);
-    if ((tick->view.left & peer) != 0 ||
-        (!endpoint->direct && endpoint->traffic.frames_sent == 0)) {
-        return false;
-    }
-    jaccl_endpoint_announce(wire, endpoint, JACCL_FRAME_GOODBYE);
-    bool is_optional =
-        !jaccl_wire_carries_data(wire) || (atomic_load(&wire->world->goodbyes) & peer);
-    return !jaccl_endpoint_received(endpoint, JACCL_FRAME_GOODBYE_ACK) &&
-           !(is_optional && stage_ns >= LINGER_NS);
-}
+// What the links show in one tick. Each member is a mask of peers that are not gone.
+struct survey {
+    uint64_t unanswered;  // These have yet to answer a goodbye,
+    uint64_t deprived;    // and of those, these may lack data that was sent to them.
+    uint64_t unconfirmed; // Data is on a route to these, and they have said no goodbye.
+    uint64_t frozen;      // These neighbours should be sending keep-alives, and are not.
+    uint64_t unflushed;   // Closing now could cost these the last that was sent to them.
+    uint64_t uninformed;  // These may not know of the world's failure.
+};
 
 static bool has_unconfirmed_data(const struct jaccl_endpoint *endpoint) {
     const struct jaccl_frame *frame = endpoint->unconfirmed.first;
@@ -103,56 +49,77 @@ static bool has_unconfirmed_data(const struct jaccl_endpoint *endpoint) {
     return frame != NULL;
 }
 
-// What has left a direct link lies in the peer's memory, even if the peer is suspended.
-static bool holds_data(struct jaccl_wire *wire, struct jaccl_endpoint *endpoint,
-                       const struct jaccl_tick *tick, uint64_t stage_ns) {
-    bool holds =
-        has_unconfirmed_data(endpoint) ||
-        (has_not_flushed(wire, endpoint, tick, stage_ns) && endpoint->traffic.frames_sent > 0);
-    return holds && awaits_answer(wire, endpoint, tick, stage_ns);
-}
-
-// A relay that dies just as this rank says goodbye to it seems to have left in good order.
-static bool lost_its_relay(struct jaccl_wire *wire, struct jaccl_endpoint *endpoint,
-                           const struct jaccl_tick *tick, uint64_t stage_ns) {
-    (void)stage_ns;
-    uint64_t stranded = tick->view.stranded & ~atomic_load(&wire->world->goodbyes);
-    return (stranded & jaccl_rank_bit(endpoint->route.peer)) != 0 && has_unconfirmed_data(endpoint);
-}
-
-// A call that waits for that rank has the shorter limit, since its error says more.
-static bool is_frozen(struct jaccl_wire *wire, struct jaccl_endpoint *endpoint,
-                      const struct jaccl_tick *tick, uint64_t stage_ns) {
-    (void)stage_ns;
+static void survey_link(struct survey *survey, struct jaccl_endpoint *endpoint,
+                        const struct jaccl_shutdown *shutdown, const struct jaccl_tick *tick) {
+    struct jaccl_wire *wire = endpoint->wire;
+    const struct jaccl_world *world = wire->world;
+    const struct jaccl_link *direct = endpoint->direct;
     uint64_t peer = jaccl_rank_bit(endpoint->route.peer);
-    // While a peer's cable is being rebuilt, only its control connection can bring keep-alives.
+    uint64_t staying = peer & ~tick->view.left;
+    bool has_sent = endpoint->traffic.frames_sent > 0;
+    bool is_leaving = (atomic_load(&world->goodbyes) & peer) != 0;
+    // A route that has carried none of this rank's data needs no goodbye, since news will do.
+    if (shutdown->stage == JACCL_SAYING_GOODBYE && tick->failed_at_ns == 0 && staying != 0 &&
+        (direct != NULL || has_sent) && !endpoint->sent_goodbye) {
+        endpoint->sent_goodbye = true;
+        jaccl_endpoint_post(wire, endpoint, &(struct jaccl_header){.kind = JACCL_FRAME_GOODBYE},
+                            NULL);
+    }
+    // Only a thorough pump tells whether a socket still holds bytes that closing it could lose.
+    // What has left a direct link lies in the peer's memory, even if the peer is suspended.
+    bool holds_output = jaccl_endpoint_works(endpoint) && !jaccl_direct_flush(wire, endpoint, true);
+    bool is_unconfirmed = has_unconfirmed_data(endpoint);
+    survey->unconfirmed |= is_unconfirmed && !is_leaving ? peer : 0;
+
+    // A peer that is leaving too uses nothing more, and a control connection may be silent for
+    // good.
+    bool is_excused = (is_leaving || !jaccl_wire_carries_data(wire)) &&
+                      tick->now_ns - shutdown->since_ns >= LINGER_NS;
+    if (endpoint->sent_goodbye && !endpoint->has_goodbye_answer && !is_excused) {
+        survey->unanswered |= staying;
+        survey->deprived |= is_unconfirmed || (holds_output && has_sent) ? staying : 0;
+    }
+    if (!jaccl_endpoint_works(endpoint)) {
+        return;
+    }
+    // While a peer's cable is being rebuilt, only its control connection can bring keep-alives. A
+    // call that waits for that rank has a shorter limit than this, since its error says more.
     bool should_hear = wire->index == 0 || (tick->view.reachable & peer) == 0;
-    return should_hear && is_working(wire, endpoint) && (tick->view.left & peer) == 0 &&
-           endpoint->silent_ns / 2 >= wire->world->silence_ns;
+    survey->frozen |= should_hear && endpoint->silent_ns / 2 >= world->silence_ns ? staying : 0;
+
+    // On a cable, a send's completion is no delivery. The end of a socket needs no such care.
+    bool is_bare_cable = direct->operations->recall != NULL && (world->controlled & peer) == 0;
+    survey->unflushed |= holds_output || is_bare_cable ? peer : 0;
+
+    if (tick->failed_at_ns != 0 && !endpoint->has_abort &&
+        direct->failure.status != JACCL_PEER_LOST) {
+        bool is_dead = world->failure.status == JACCL_PEER_LOST &&
+                       (world->failure.ranks & peer) != 0 && endpoint->silent_ns > 0 &&
+                       !endpoint->has_goodbye;
+        bool may_hear = is_dead ? holds_output && direct->descriptor >= 0
+                                : holds_output || direct->failure.status == JACCL_OK;
+        survey->uninformed |= may_hear ? peer : 0;
+    }
 }
 
-static bool may_not_know_failure(struct jaccl_wire *wire, struct jaccl_endpoint *endpoint,
-                                 const struct jaccl_tick *tick, uint64_t stage_ns) {
-    const struct jaccl_failure *failure = &wire->world->failure;
-    // A failed world's relays forward nothing. But a failure that is about this rank's own leaving
-    // is for those who needed more of it to raise.
-    bool is_missed =
-        failure->status == JACCL_PEER_LOST && failure->ranks == jaccl_rank_bit(wire->world->rank);
-    if (!is_missed && has_unconfirmed_data(endpoint) &&
-        (wire->ended & jaccl_rank_bit(endpoint->route.peer)) == 0) {
-        atomic_store(&wire->world->lost_a_call, true);
+// While the stage is to say goodbye, this also does so on each link that needs one.
+static struct survey survey_links(struct jaccl_world *world, const struct jaccl_shutdown *shutdown,
+                                  const struct jaccl_tick *tick) {
+    struct survey survey = {0};
+    for (unsigned index = 0; index <= world->wire_count; index++) {
+        struct jaccl_wire *wire = &world->wires[index];
+        jaccl_wire_lock(wire);
+        jaccl_wire_flush(wire);
+        for (uint64_t peers = (wire->working | wire->routed) & ~tick->view.gone; peers != 0;) {
+            survey_link(&survey, &wire->endpoints[jaccl_ranks_pop(&peers)], shutdown, tick);
+        }
+        jaccl_wire_flush(wire);
+        jaccl_wire_hand_over(wire);
     }
-    bool is_dead = failure->status == JACCL_PEER_LOST && endpoint->silent_ns > 0 &&
-                   (failure->ranks & jaccl_rank_bit(endpoint->route.peer)) != 0 &&
-                   !jaccl_endpoint_received(endpoint, JACCL_FRAME_GOODBYE);
-    if (!is_working(wire, endpoint) || (is_dead && endpoint->direct->descriptor < 0) ||
-        endpoint->direct->failure.status == JACCL_PEER_LOST ||
-        jaccl_endpoint_received(endpoint, JACCL_FRAME_ABORT)) {
-        return false;
-    }
-    return has_not_flushed(wire, endpoint, tick, stage_ns) ||
-           (!is_dead && endpoint->direct->failure.status == JACCL_OK);
+    return survey;
 }
+
+// Each of these four is a stage, and tells whether it is over.
 
 // A call with a timeout ends by itself. One with none gets the world's, or closing might never end.
 static bool finish_calls(struct jaccl_world *world, const struct jaccl_tick *tick,
@@ -164,84 +131,79 @@ static bool finish_calls(struct jaccl_world *world, const struct jaccl_tick *tic
     return !tick->has_calls;
 }
 
-static bool say_goodbye(struct jaccl_world *world, const struct jaccl_tick *tick,
-                        uint64_t stage_ns) {
-    if (find_links(world, awaits_answer, tick, stage_ns) != 0 && stage_ns < world->silence_ns) {
+static bool say_goodbye(struct jaccl_world *world, struct survey survey,
+                        const struct jaccl_view *view, uint64_t stage_ns) {
+    if (survey.unanswered != 0 && stage_ns < world->silence_ns) {
         return false;
     }
-    uint64_t stranded = find_links(world, lost_its_relay, tick, stage_ns);
+    // A relay that dies just as this rank says goodbye to it seems to have left in good order.
+    uint64_t stranded = survey.unconfirmed & view->stranded;
+    if (stranded == 0 && survey.deprived == 0) {
+        atomic_store(&world->delivered, true);
+        jaccl_world_tell_departure(world, world->rank, JACCL_LEFT);
+        return true;
+    }
+    atomic_store(&world->lost_a_call, true);
     if (stranded != 0) {
-        atomic_store(&world->lost_a_call, true);
-        jaccl_world_fail(world, JACCL_PEER_LOST, jaccl_rank_bit(tick->view.stranded_by),
+        jaccl_world_fail(world, JACCL_PEER_LOST, jaccl_rank_bit(view->stranded_by),
                          "rank %u has exited, but it had yet to relay what rank %u sent to %s",
-                         tick->view.stranded_by, world->rank, jaccl_ranks_describe(stranded).text);
-        return false;
-    }
-    uint64_t deprived = find_links(world, holds_data, tick, stage_ns);
-    if (deprived != 0) {
-        atomic_store(&world->lost_a_call, true);
+                         view->stranded_by, world->rank, jaccl_ranks_describe(stranded).text);
+    } else {
         // The rank at fault may be a relay. A rank that has sent data has made a call.
         jaccl_wire_lock(world->wires);
         struct jaccl_call_info last = *jaccl_history_at(&world->history, 0);
         last.state = JACCL_IN_PROGRESS;
-        jaccl_diagnosis_begin_on_timeout(world, last, deprived, stage_ns);
+        jaccl_diagnosis_begin_on_timeout(world, last, survey.deprived, stage_ns);
         jaccl_wire_unlock(world->wires);
     }
-    return deprived == 0;
+    return false;
 }
 
 // A rank that is cut off until a repair may then need this one.
-static bool has_to_relay(struct jaccl_world *world, const struct jaccl_tick *tick) {
-    struct jaccl_view view = jaccl_world_view(world);
-    bool is_needed = view.relays || (view.hopeful & ~view.reachable & ~view.left) != 0;
-    uint64_t frozen = is_needed ? find_links(world, is_frozen, tick, 0) : 0;
-    if (frozen != 0) {
+static bool finish_relaying(struct jaccl_world *world, uint64_t frozen,
+                            const struct jaccl_view *view) {
+    bool is_needed = view->relays || (view->hopeful & ~view->reachable & ~view->left) != 0;
+    if (!is_needed) {
+        jaccl_world_tell_departure(world, world->rank, JACCL_GONE);
+    } else if (frozen != 0) {
         jaccl_world_fail(
             world, JACCL_PEER_TIMEOUT, frozen,
             "rank %u has closed its group and is only relaying, but hears nothing from "
             "%s, which may be suspended or gone",
             world->rank, jaccl_ranks_describe(frozen).text);
     }
-    return is_needed;
+    return !is_needed;
 }
 
-static void enter(struct jaccl_shutdown *shutdown, enum jaccl_stage stage,
-                  const struct jaccl_tick *tick) {
-    JACCL_ASSERT(stage == shutdown->stage + 1);
-    *shutdown = (struct jaccl_shutdown){stage, tick->now_ns};
+static bool pass_on_failure(struct jaccl_world *world, struct survey survey,
+                            const struct jaccl_tick *tick) {
+    // A failed world's relays forward nothing. But a failure that is about this rank's own leaving
+    // is for those who needed more of it to raise.
+    bool is_missed = world->failure.status == JACCL_PEER_LOST &&
+                     world->failure.ranks == jaccl_rank_bit(world->rank);
+    if (!is_missed && (survey.unconfirmed & ~tick->view.left) != 0) {
+        atomic_store(&world->lost_a_call, true);
+    }
+    return survey.uninformed == 0 || tick->now_ns - tick->failed_at_ns >= FAILED_LINGER_NS;
 }
 
 bool jaccl_shutdown_continue(struct jaccl_world *world, struct jaccl_shutdown *shutdown,
                              const struct jaccl_tick *tick) {
     JACCL_ASSERT(atomic_load(&world->leaving));
-    if (shutdown->stage == JACCL_RUNNING) {
-        enter(shutdown, JACCL_FINISHING_CALLS, tick);
-    }
     shutdown->since_ns = tick->moved ? tick->now_ns : shutdown->since_ns;
-    if (tick->failed_at_ns != 0) {
-        return !tick->has_calls && (find_links(world, may_not_know_failure, tick, 0) == 0 ||
-                                    tick->now_ns - tick->failed_at_ns >= FAILED_LINGER_NS);
+    uint64_t stage_ns = tick->now_ns - shutdown->since_ns;
+    struct survey survey = survey_links(world, shutdown, tick);
+    enum jaccl_stage stage = shutdown->stage;
+    if (stage != JACCL_RUNNING && jaccl_world_health(world) != JACCL_HEALTHY) {
+        return tick->failed_at_ns != 0 && !tick->has_calls && pass_on_failure(world, survey, tick);
     }
-    if (jaccl_world_health(world) != JACCL_HEALTHY) {
-        return false;
+    if (stage == JACCL_RUNNING ||
+        (stage == JACCL_FINISHING_CALLS && finish_calls(world, tick, stage_ns)) ||
+        (stage == JACCL_SAYING_GOODBYE && say_goodbye(world, survey, &tick->view, stage_ns)) ||
+        (stage == JACCL_RELAYING && finish_relaying(world, survey.frozen, &tick->view))) {
+        *shutdown = (struct jaccl_shutdown){stage + 1, tick->now_ns};
     }
-    if (shutdown->stage == JACCL_FINISHING_CALLS &&
-        finish_calls(world, tick, tick->now_ns - shutdown->since_ns)) {
-        enter(shutdown, JACCL_SAYING_GOODBYE, tick);
-    }
-    if (shutdown->stage == JACCL_SAYING_GOODBYE &&
-        say_goodbye(world, tick, tick->now_ns - shutdown->since_ns)) {
-        atomic_store(&world->delivered, true);
-        jaccl_world_tell_departure(world, world->rank, JACCL_LEFT);
-        enter(shutdown, JACCL_RELAYING, tick);
-    }
-    if (shutdown->stage == JACCL_RELAYING && !has_to_relay(world, tick)) {
-        jaccl_world_tell_departure(world, world->rank, JACCL_GONE);
-        enter(shutdown, JACCL_FLUSHING, tick);
-    }
-    return shutdown->stage == JACCL_FLUSHING &&
-           (find_links(world, may_lack_last_word, tick, 0) == 0 ||
-            tick->now_ns - shutdown->since_ns >= LINGER_NS);
+    return stage == JACCL_FLUSHING && (survey.unflushed == 0 || stage_ns >= LINGER_NS);
 }
 
 static void close_wire(struct jaccl_wire *wire) {

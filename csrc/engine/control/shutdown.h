@@ -23,7 +23,7 @@ struct jaccl_shutdown {
     uint64_t since_ns; // The stage began then, or a call last moved.
 };
 
-// Takes the shutdown as far as it can go in this tick, and tells whether the links may be closed.
+// Takes the shutdown one stage further if it can, and tells whether the links may be closed.
 bool jaccl_shutdown_continue(struct jaccl_world *world, struct jaccl_shutdown *shutdown,
                              const struct jaccl_tick *tick);
 

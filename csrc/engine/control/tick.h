@@ -15,8 +15,7 @@ struct jaccl_tick {
     uint64_t failed_at_ns;    // This is 0 until the world has failed.
     uint64_t had_paths_at_ns; // Every rank could last be reached, or hoped for, at this time.
     struct jaccl_view view;
-    bool
-        check_due; // Most ticks are 50 ms apart. Of shorter ones, only some make the dearer checks.
+    bool check_due; // Of ticks less than 50 ms apart, only some make the dearer checks.
     bool is_repairing;
     bool has_calls;
     bool has_timed_calls;   // Some call is using up a timeout that is not for ever.

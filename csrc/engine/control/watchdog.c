@@ -97,7 +97,7 @@ static void tend_links(struct watchdog *watchdog, struct jaccl_wire *wire) {
         if (endpoint->unconfirmed_by_us > 0) {
             jaccl_route_confirm_soon(endpoint);
         }
-        if (wire->working & jaccl_rank_bit(peer)) {
+        if (jaccl_endpoint_works(endpoint)) {
             (void)jaccl_direct_flush(wire, endpoint, tick->check_due);
         }
     }
@@ -191,8 +191,8 @@ static void tend_wire(struct watchdog *watchdog, struct jaccl_wire *wire) {
     }
     tend_links(watchdog, wire);
     watchdog->tick.has_calls = watchdog->tick.has_calls || jaccl_wire_next_part(wire, NULL) != NULL;
-    jaccl_wire_hand_over(
-        wire); // This also covers a caller that started a call and never came to wait.
+    // This also covers a caller that started a call and never came to wait.
+    jaccl_wire_hand_over(wire);
 }
 
 // The world

@@ -18,27 +18,10 @@ enum jaccl_path {
     JACCL_PATH_MEMORY,
 };
 
-enum jaccl_repair_stage {
-    JACCL_RESTING,
-    JACCL_OPENING,
-    JACCL_OPEN,
-    JACCL_CONNECTING,
-    JACCL_CONNECTED,
-};
-
-// How far one end of a cable has come with an attempt at repair. This is also the payload of
-// JACCL_FRAME_REPAIR.
-struct jaccl_attempt {
-    uint32_t version; // The cable has this version on the map during the attempt.
-    uint32_t stage;
-    struct jaccl_link_address address;
-};
-
 // See control/repair.h.
 struct jaccl_repair {
-    struct jaccl_attempt own;
+    struct jaccl_attempt own; // Its version is the cable's on the map.
     struct jaccl_attempt heard;
-    struct jaccl_link_address peer_address; // A newer attempt must not change this in mid-call.
     struct jaccl_failure cause;
     uint64_t since_ns;    // The watchdog's running time when the cable's version last changed.
     uint32_t seen;        // This is that version.
@@ -75,9 +58,12 @@ struct jaccl_endpoint {
     unsigned unconfirmed_by_us; // This many frames have left the inbox since the last confirmation.
     bool confirmation_due;
 
-    // Each has a bit for every kind of control message.
-    unsigned kinds_sent;
-    unsigned kinds_received;
+    // Each of these control messages is sent once at most.
+    bool sent_goodbye;
+    bool has_goodbye;
+    bool has_goodbye_answer;
+    bool sent_abort;
+    bool has_abort;
 
     bool heard; // Some frame has come since the watchdog last looked.
     uint64_t silent_ns;
@@ -97,20 +83,6 @@ static inline void jaccl_traffic_count_received(struct jaccl_traffic *traffic,
         traffic->frames_received++;
         traffic->bytes_received += header->length;
     }
-}
-
-static inline unsigned jaccl_kind_bit(enum jaccl_frame_kind kind) {
-    return 1U << (unsigned)kind;
-}
-
-static inline bool jaccl_endpoint_sent(const struct jaccl_endpoint *endpoint,
-                                       enum jaccl_frame_kind kind) {
-    return (endpoint->kinds_sent & jaccl_kind_bit(kind)) != 0;
-}
-
-static inline bool jaccl_endpoint_received(const struct jaccl_endpoint *endpoint,
-                                           enum jaccl_frame_kind kind) {
-    return (endpoint->kinds_received & jaccl_kind_bit(kind)) != 0;
 }
 
 #endif

@@ -20,7 +20,7 @@ enum jaccl_frame_kind {
     JACCL_FRAME_LEFT_GROUP,   // The sender has closed this stream's group.
     JACCL_FRAME_KEEP_ALIVE,   // Has the sender's latest call, if it has made one.
     JACCL_FRAME_REPORT,       // Has some rank's calls, for a diagnosis.
-    JACCL_FRAME_ABORT,        // Has the world's failure.
+    JACCL_FRAME_ABORT,        // Has the world's jaccl_failure.
     JACCL_FRAME_GOODBYE,      // The sender has made its last call.
     JACCL_FRAME_GOODBYE_ACK,  // All that came before the goodbye has arrived.
     JACCL_FRAME_ANNOUNCEMENT, // Has the header of a message whose data waits at the sender.
@@ -28,7 +28,7 @@ enum jaccl_frame_kind {
     JACCL_FRAME_REFUND,       // Returns as many bytes as its signature says to the sender's budget.
     JACCL_FRAME_NEWS,         // Has a change to the map.
     JACCL_FRAME_CONFIRMATION, // The frames before its sequence number need not be kept.
-    JACCL_FRAME_REPAIR,       // Has the sender's attempt to rebuild this wire's cable.
+    JACCL_FRAME_REPAIR,       // Has the sender's jaccl_attempt to rebuild this wire's cable.
     JACCL_FRAME_KIND_COUNT,
 };
 
@@ -65,6 +65,8 @@ static inline bool jaccl_header_is_message(const struct jaccl_header *header) {
 static inline uint32_t jaccl_header_tag(const struct jaccl_header *header) {
     return jaccl_header_is_message(header) ? header->signature.tag : 0;
 }
+
+static_assert(sizeof(struct jaccl_failure) <= JACCL_MAX_URGENT_BYTES, "an abort always finds room");
 
 // This is the payload of JACCL_FRAME_ANNOUNCEMENT.
 struct jaccl_announcement {

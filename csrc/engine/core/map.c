@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "base/assert.h"
-#include "base/memory.h"
 
 uint64_t jaccl_ranks_reached(const uint64_t edges[JACCL_MAX_RANKS], unsigned start) {
     uint64_t reached = edges[start];
@@ -96,15 +95,10 @@ static void find_paths(struct jaccl_map *map) {
     view->relays = (relays & jaccl_rank_bit(map->rank)) != 0;
 }
 
-bool jaccl_map_init(struct jaccl_map *map) {
+void jaccl_map_init(struct jaccl_map *map) {
     JACCL_ASSERT(map->rank < map->size && map->wire_count <= JACCL_MAX_WIRES);
-    map->news_count = (2 + (size_t)(map->wire_count + 1) * map->size) * map->size;
-    map->news = jaccl_allocate_zeroed(map->news_count * sizeof *map->news);
-    if (map->news != NULL) {
-        memcpy(map->working, map->cabled, sizeof map->working);
-        find_paths(map);
-    }
-    return map->news != NULL;
+    memcpy(map->working, map->cabled, sizeof map->working);
+    find_paths(map);
 }
 
 struct jaccl_news *jaccl_map_find(const struct jaccl_map *map, const struct jaccl_news *about) {

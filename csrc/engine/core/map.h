@@ -78,8 +78,13 @@ struct jaccl_map {
     struct jaccl_news *news; // This has the latest on every subject, or zeros.
 };
 
-// Completes a map whose first four members are set. False means that there is no memory.
-bool jaccl_map_init(struct jaccl_map *map);
+// A rank is the subject of two pieces of news, and a pair of ranks of one for each wire.
+static inline size_t jaccl_map_news_count(unsigned size, unsigned wire_count) {
+    return (2 + (size_t)(wire_count + 1) * size) * size;
+}
+
+// Finds the first paths, once `cabled` is filled in.
+void jaccl_map_init(struct jaccl_map *map);
 
 // Gives the latest news on the subject of `about`, or NULL if there is no such subject.
 struct jaccl_news *jaccl_map_find(const struct jaccl_map *map, const struct jaccl_news *about);

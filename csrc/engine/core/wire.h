@@ -10,6 +10,7 @@
 
 #include "base/lock.h"
 #include "base/memory.h"
+#include "base/ranks.h"
 #include "engine/core/endpoint.h"
 
 struct jaccl_part;
@@ -79,6 +80,11 @@ static inline void jaccl_wire_lock(struct jaccl_wire *wire) {
 
 static inline void jaccl_wire_unlock(struct jaccl_wire *wire) {
     jaccl_lock_release(&wire->lock);
+}
+
+// Tells whether the endpoint has a direct link that is in use.
+static inline bool jaccl_endpoint_works(const struct jaccl_endpoint *endpoint) {
+    return (endpoint->wire->working & jaccl_rank_bit(endpoint->route.peer)) != 0;
 }
 
 static inline bool jaccl_wire_has_output(const struct jaccl_wire *wire) {

@@ -5,34 +5,32 @@
 
 #include "engine/core/call.h"
 
-static bool init_wire(struct jaccl_world *world, unsigned index) {
-    struct jaccl_wire *wire = &world->wires[index];
-    wire->world = world;
-    wire->index = index;
-    wire->parts_end = &wire->parts;
-    wire->endpoints = jaccl_allocate_zeroed(world->size * sizeof *wire->endpoints);
-    return wire->endpoints != NULL;
-}
-
 struct jaccl_world *jaccl_world_allocate(unsigned rank, unsigned size, unsigned wire_count) {
-    struct jaccl_world *world = jaccl_allocate_zeroed(sizeof *world);
+    JACCL_ASSERT(rank < size && wire_count >= 1 && wire_count <= JACCL_MAX_WIRES);
+    // The tables whose lengths vary follow the world in its memory.
+    size_t endpoint_count = (size_t)(wire_count + 1) * size;
+    size_t news_count = jaccl_map_news_count(size, wire_count);
+    struct jaccl_world *world = jaccl_allocate_zeroed(
+        sizeof *world + endpoint_count * sizeof(struct jaccl_endpoint) +
+        size * sizeof(struct jaccl_report) + news_count * sizeof(struct jaccl_news));
     if (world == NULL) {
         return NULL;
     }
-    JACCL_ASSERT(rank < size && wire_count >= 1 && wire_count <= JACCL_MAX_WIRES);
+    struct jaccl_endpoint *endpoints = (void *)(world + 1);
+    world->diagnosis.reports = (void *)(endpoints + endpoint_count);
+    world->map = (struct jaccl_map){rank, size, wire_count, .news_count = news_count,
+                                    .news = (void *)(world->diagnosis.reports + size)};
     world->rank = rank;
     world->size = size;
     world->wire_count = wire_count;
     world->process = getpid();
     atomic_init(&world->references, 1);
-    world->diagnosis.reports = jaccl_allocate(size * sizeof *world->diagnosis.reports);
-    bool made = world->diagnosis.reports != NULL;
-    for (unsigned index = 0; made && index <= wire_count; index++) {
-        made = init_wire(world, index);
-    }
-    if (!made) {
-        jaccl_world_free(world);
-        return NULL;
+    for (unsigned index = 0; index <= wire_count; index++) {
+        struct jaccl_wire *wire = &world->wires[index];
+        wire->world = world;
+        wire->index = index;
+        wire->parts_end = &wire->parts;
+        wire->endpoints = endpoints + (size_t)index * size;
     }
     return world;
 }
@@ -41,13 +39,10 @@ void jaccl_world_free(struct jaccl_world *world) {
     for (unsigned index = 0; index <= world->wire_count; index++) {
         struct jaccl_wire *wire = &world->wires[index];
         JACCL_ASSERT(!wire->has_thread && wire->parts == NULL && wire->parked == NULL);
-        jaccl_free(wire->endpoints);
         jaccl_queue_clear(&wire->mail);
     }
     jaccl_queue_clear(&world->notices);
-    jaccl_free(world->map.news);
     jaccl_free(world->trace);
-    jaccl_free(world->diagnosis.reports);
     jaccl_free(world);
 }
 

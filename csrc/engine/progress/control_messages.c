@@ -43,44 +43,27 @@ void jaccl_compare_with_history(struct jaccl_wire *wire, const struct jaccl_endp
     }
 }
 
-static bool take_abort(struct jaccl_world *world, const void *payload, uint32_t length) {
-    struct jaccl_abort failure;
-    if (length != sizeof failure) {
-        return false;
-    }
+static bool take_abort(struct jaccl_world *world, const void *payload) {
+    const unsigned causes = 1U << JACCL_PEER_TIMEOUT | 1U << JACCL_PEER_LOST |
+                            1U << JACCL_MISMATCH | 1U << JACCL_LINK_FAILED | 1U << JACCL_ABORTED;
+    struct jaccl_failure failure;
     memcpy(&failure, payload, sizeof failure);
-    switch (failure.status) {
-    case JACCL_NO_MEMORY:
+    if (failure.status == JACCL_NO_MEMORY) {
         failure.status = JACCL_ABORTED; // Memory ran out there, and not here.
-        break;
-    case JACCL_PEER_TIMEOUT:
-    case JACCL_PEER_LOST:
-    case JACCL_MISMATCH:
-    case JACCL_LINK_FAILED:
-    case JACCL_ABORTED:
-        break;
-    default:
+    }
+    if ((unsigned)failure.status >= JACCL_STATUS_COUNT || (causes >> failure.status & 1U) == 0 ||
+        failure.cable.kind >= JACCL_CABLE_FAULT_KINDS) {
         return false;
     }
-    if (failure.cable.kind >= JACCL_CABLE_FAULT_KINDS) {
-        return false;
-    }
-    struct jaccl_failure adopted = {.cable = failure.cable,
-                                    .silent = failure.silent & failure.ranks};
-    jaccl_failure_set(&adopted, (enum jaccl_status)failure.status,
-                      failure.ranks & jaccl_ranks_below(world->size), "%.*s",
-                      JACCL_MESSAGE_BYTES - 1, failure.message);
-    jaccl_world_adopt_failure(world, &adopted);
+    failure.ranks &= jaccl_ranks_below(world->size);
+    failure.silent &= failure.ranks;
+    failure.message[sizeof failure.message - 1] = '\0';
+    jaccl_world_adopt_failure(world, &failure);
     return true;
 }
 
-static bool take_report(struct jaccl_wire *wire, const struct jaccl_endpoint *endpoint,
-                        const void *payload) {
-    struct jaccl_world *world = wire->world;
+static bool take_report(struct jaccl_world *world, const void *payload) {
     struct jaccl_report report;
-    if (endpoint->header.length != sizeof report) {
-        return false;
-    }
     memcpy(&report, payload, sizeof report);
     if (report.rank >= world->size || report.count > JACCL_REPORT_CALLS) {
         return false;
@@ -100,18 +83,19 @@ static void take_left_group(struct jaccl_wire *wire, const struct jaccl_endpoint
     }
 }
 
-static void take_goodbye(struct jaccl_wire *wire, struct jaccl_endpoint *endpoint) {
+static bool take_goodbye(struct jaccl_wire *wire, struct jaccl_endpoint *endpoint) {
+    bool is_first = !endpoint->has_goodbye;
     uint64_t peer = jaccl_rank_bit(endpoint->link->peer);
     atomic_fetch_or(&wire->world->goodbyes, peer);
     jaccl_wire_note_ended(wire, peer);
-    jaccl_endpoint_announce(wire, endpoint, JACCL_FRAME_GOODBYE_ACK);
+    endpoint->has_goodbye = true;
+    jaccl_endpoint_post(wire, endpoint, &(struct jaccl_header){.kind = JACCL_FRAME_GOODBYE_ACK},
+                        NULL);
+    return is_first;
 }
 
-static bool take_news(struct jaccl_world *world, const void *payload, uint32_t length) {
+static bool take_news(struct jaccl_world *world, const void *payload) {
     struct jaccl_news news;
-    if (length != sizeof news) {
-        return false;
-    }
     memcpy(&news, payload, sizeof news);
     // Finding a subject reads only what never changes. No cable fails 2^31 times.
     bool valid = jaccl_map_find(&world->map, &news) != NULL && news.version <= INT32_MAX;
@@ -125,7 +109,9 @@ static bool act(struct jaccl_wire *wire, struct jaccl_endpoint *endpoint, const 
     const struct jaccl_header *header = &endpoint->header;
     switch (header->kind) {
     case JACCL_FRAME_CREDIT:
+        return true;
     case JACCL_FRAME_GOODBYE_ACK:
+        endpoint->has_goodbye_answer = true;
         return true;
     case JACCL_FRAME_WAITING:
         jaccl_compare_with_history(wire, endpoint);
@@ -140,7 +126,7 @@ static bool act(struct jaccl_wire *wire, struct jaccl_endpoint *endpoint, const 
         }
         return true;
     case JACCL_FRAME_REPORT:
-        return take_report(wire, endpoint, payload);
+        return header->length == sizeof(struct jaccl_report) && take_report(wire->world, payload);
     case JACCL_FRAME_ANNOUNCEMENT:
         return jaccl_message_take_announcement(wire, endpoint, payload);
     case JACCL_FRAME_GRANT:
@@ -149,12 +135,12 @@ static bool act(struct jaccl_wire *wire, struct jaccl_endpoint *endpoint, const 
         return !__builtin_sub_overflow(endpoint->spent_bytes, header->signature.bytes,
                                        &endpoint->spent_bytes);
     case JACCL_FRAME_ABORT:
-        return take_abort(wire->world, payload, header->length);
+        endpoint->has_abort = true;
+        return header->length == sizeof(struct jaccl_failure) && take_abort(wire->world, payload);
     case JACCL_FRAME_GOODBYE:
-        take_goodbye(wire, endpoint);
-        return true;
+        return take_goodbye(wire, endpoint);
     case JACCL_FRAME_NEWS:
-        return take_news(wire->world, payload, header->length);
+        return header->length == sizeof(struct jaccl_news) && take_news(wire->world, payload);
     default:
         return false;
     }
@@ -163,9 +149,7 @@ static bool act(struct jaccl_wire *wire, struct jaccl_endpoint *endpoint, const 
 void jaccl_control_message_take(struct jaccl_wire *wire, struct jaccl_endpoint *endpoint,
                                 const void *payload) {
     JACCL_CHECK(jaccl_wire_is_locked(wire));
-    if (act(wire, endpoint, payload)) {
-        endpoint->kinds_received |= jaccl_kind_bit((enum jaccl_frame_kind)endpoint->header.kind);
-    } else {
+    if (!act(wire, endpoint, payload)) {
         jaccl_endpoint_reject(wire, endpoint, "a frame that makes no sense");
     }
 }

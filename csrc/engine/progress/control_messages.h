@@ -6,17 +6,6 @@
 
 #include "engine/core/world.h"
 
-// This is the payload of JACCL_FRAME_ABORT.
-struct jaccl_abort {
-    uint64_t ranks;
-    uint32_t status;
-    struct jaccl_cable_fault cable;
-    uint64_t silent;
-    char message[JACCL_MESSAGE_BYTES];
-};
-
-static_assert(sizeof(struct jaccl_abort) <= JACCL_MAX_URGENT_BYTES, "it must always find room");
-
 // These act on the frame whose header is in `endpoint`, and need the wire's lock.
 void jaccl_control_message_take(struct jaccl_wire *wire, struct jaccl_endpoint *endpoint,
                                 const void *payload);

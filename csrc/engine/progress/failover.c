@@ -124,7 +124,7 @@ static void follow_cable(struct jaccl_wire *wire, struct jaccl_endpoint *endpoin
     if (news.version == endpoint->cable_version) {
         return;
     }
-    if (wire->working & jaccl_rank_bit(endpoint->route.peer)) {
+    if (jaccl_endpoint_works(endpoint)) {
         stop(wire, endpoint, &news);
     }
     if (jaccl_cable_state_of(news.version) != JACCL_CABLE_WORKS) {

@@ -50,9 +50,6 @@ static enum jaccl_turn advance_send(struct jaccl_wire *wire, struct jaccl_part *
 static enum jaccl_turn advance_receive(struct jaccl_wire *wire, struct jaccl_part *part) {
     enum jaccl_turn turn =
         jaccl_message_grant(wire, part) ? JACCL_MOVED : jaccl_part_execute(wire, part);
-    if (turn == JACCL_FINISHED && wire->index == 0 && part->mailbox->early.first != NULL) {
-        jaccl_mailbox_wake_probes(part->call->group, part->mailbox);
-    }
     if (turn != JACCL_WAITS) {
         part->phase = JACCL_FLOWING;
     }

@@ -25,8 +25,7 @@ enum jaccl_turn jaccl_part_probe(struct jaccl_wire *wire, struct jaccl_part *par
         if (!arrived && jaccl_peer_has_left(wire, call, peer) &&
             wire->endpoints[peer].payload == NULL) {
             // One that went without a goodbye on this link is the likelier cause.
-            if (leaver == JACCL_ANY_PEER ||
-                !jaccl_endpoint_received(&wire->endpoints[peer], JACCL_FRAME_GOODBYE)) {
+            if (leaver == JACCL_ANY_PEER || !wire->endpoints[peer].has_goodbye) {
                 leaver = peer;
             }
             continue;

@@ -50,7 +50,7 @@ static const void *peek(struct jaccl_wire *wire, struct jaccl_endpoint *endpoint
             return endpoint->inbox.first->payload;
         }
         wire->inboxes &= ~jaccl_rank_bit(endpoint->route.peer);
-        if ((wire->working & jaccl_rank_bit(endpoint->route.peer)) == 0) {
+        if (!jaccl_endpoint_works(endpoint)) {
             break;
         }
         const void *payload = direct->operations->peek(direct, &endpoint->header);
@@ -144,8 +144,7 @@ void jaccl_fail_for_leaver(struct jaccl_wire *wire, const struct jaccl_call *cal
     struct jaccl_call_info info = jaccl_call_info_of(call);
     struct jaccl_view view = jaccl_world_view(wire->world);
     // Only a goodbye on this very link shows that nothing which the peer sent was lost on the way.
-    if ((view.stranded & jaccl_rank_bit(peer)) != 0 &&
-        !jaccl_endpoint_received(&wire->endpoints[peer], JACCL_FRAME_GOODBYE)) {
+    if ((view.stranded & jaccl_rank_bit(peer)) != 0 && !wire->endpoints[peer].has_goodbye) {
         jaccl_world_fail(wire->world, JACCL_PEER_LOST, jaccl_rank_bit(view.stranded_by),
                          "rank %u has exited, but it has to relay between ranks %u and %u for %s",
                          view.stranded_by, wire->world->rank, peer,

@@ -15,11 +15,6 @@ static struct jaccl_endpoint *endpoint_of(struct jaccl_link *route) {
     return (struct jaccl_endpoint *)((char *)route - offsetof(struct jaccl_endpoint, route));
 }
 
-// Tells whether the direct link works again, so that the route is only finishing its frames.
-static bool is_returning(const struct jaccl_endpoint *endpoint) {
-    return (endpoint->wire->working & jaccl_rank_bit(endpoint->route.peer)) != 0;
-}
-
 // The sender
 
 static void keep(struct jaccl_endpoint *endpoint, struct jaccl_frame *frame) {
@@ -45,7 +40,8 @@ void jaccl_route_add(struct jaccl_endpoint *endpoint, const struct jaccl_header 
 static void *route_reserve(struct jaccl_link *route, uint32_t length, bool urgent) {
     struct jaccl_endpoint *endpoint = endpoint_of(route);
     (void)urgent;
-    if (endpoint->unconfirmed.length >= WINDOW_FRAMES || is_returning(endpoint)) {
+    // Once the direct link works again, the route only finishes the frames that it has.
+    if (endpoint->unconfirmed.length >= WINDOW_FRAMES || jaccl_endpoint_works(endpoint)) {
         return NULL;
     }
     if (endpoint->reserved == NULL || endpoint->reserved->header.length != length) {
@@ -110,7 +106,7 @@ void jaccl_route_flush(struct jaccl_wire *wire, struct jaccl_endpoint *endpoint)
         jaccl_packet_pass(wire, &header, NULL);
     }
     // Nothing is on its way now, so no frame on the direct link can overtake one.
-    if (is_returning(endpoint) && endpoint->unconfirmed.first == NULL) {
+    if (jaccl_endpoint_works(endpoint) && endpoint->unconfirmed.first == NULL) {
         endpoint->link = endpoint->direct;
         wire->routed &= ~peer;
     }
@@ -136,7 +132,7 @@ static bool take_confirmation(struct jaccl_endpoint *endpoint, uint32_t sequence
 void jaccl_route_release(struct jaccl_endpoint *endpoint) {
     JACCL_CHECK(endpoint->payload_is_in_inbox);
     jaccl_queue_drop_first(&endpoint->inbox);
-    if (++endpoint->unconfirmed_by_us >= CONFIRMATION_BATCH || is_returning(endpoint)) {
+    if (++endpoint->unconfirmed_by_us >= CONFIRMATION_BATCH || jaccl_endpoint_works(endpoint)) {
         jaccl_route_confirm_soon(endpoint);
     }
 }

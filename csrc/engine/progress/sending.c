@@ -15,13 +15,13 @@ void jaccl_direct_check(struct jaccl_wire *wire, struct jaccl_endpoint *endpoint
     bool parting =
         (atomic_load(&world->goodbyes) & jaccl_rank_bit(direct->peer)) != 0 ||
         ((wire->ended | jaccl_world_view(world).left) & jaccl_rank_bit(direct->peer)) != 0 ||
-        jaccl_endpoint_sent(endpoint, JACCL_FRAME_GOODBYE);
+        endpoint->sent_goodbye;
     if (failure->status == JACCL_PEER_LOST && parting) {
         jaccl_world_tell_departure(world, direct->peer, JACCL_GONE);
     } else if (failure->status == JACCL_LINK_FAILED &&
                (direct->operations->recall != NULL || !jaccl_wire_carries_data(wire))) {
         struct jaccl_news news = jaccl_wire_cable_news(wire, direct->peer);
-        bool repairable = direct->operations->reopen && failure->cable.kind != JACCL_PORT_DOWN;
+        bool repairable = direct->operations->renew && failure->cable.kind != JACCL_PORT_DOWN;
         news.version = jaccl_cable_next(endpoint->cable_version,
                                         repairable ? JACCL_CABLE_BROKEN : JACCL_CABLE_OUT);
         news.value = failure->cable.kind;
@@ -54,14 +54,13 @@ bool jaccl_link_offer(struct jaccl_wire *wire, struct jaccl_endpoint *endpoint,
 void jaccl_direct_post(struct jaccl_wire *wire, struct jaccl_endpoint *endpoint,
                        const struct jaccl_header *header, const void *payload) {
     JACCL_CHECK(jaccl_wire_is_locked(wire));
-    uint64_t peer = jaccl_rank_bit(endpoint->route.peer);
-    if ((wire->working & peer) == 0 || jaccl_endpoint_sent(endpoint, JACCL_FRAME_ABORT) ||
+    if (!jaccl_endpoint_works(endpoint) || endpoint->sent_abort ||
         (endpoint->outbox.first == NULL &&
          jaccl_link_offer(wire, endpoint, endpoint->direct, header, payload))) {
         return;
     }
     if (jaccl_queue_add_copy(&endpoint->outbox, header, payload)) {
-        wire->backlog |= peer;
+        wire->backlog |= jaccl_rank_bit(endpoint->route.peer);
     } else {
         jaccl_world_fail_for_memory(wire->world);
     }
@@ -79,18 +78,10 @@ void jaccl_endpoint_post(struct jaccl_wire *wire, struct jaccl_endpoint *endpoin
     }
 }
 
-void jaccl_endpoint_announce(struct jaccl_wire *wire, struct jaccl_endpoint *endpoint,
-                             enum jaccl_frame_kind kind) {
-    if (!jaccl_endpoint_sent(endpoint, kind)) {
-        endpoint->kinds_sent |= jaccl_kind_bit(kind);
-        jaccl_endpoint_post(wire, endpoint, &(struct jaccl_header){.kind = (uint8_t)kind}, NULL);
-    }
-}
-
 bool jaccl_direct_flush(struct jaccl_wire *wire, struct jaccl_endpoint *endpoint, bool thorough) {
     struct jaccl_link *link = endpoint->direct;
     struct jaccl_queue *outbox = &endpoint->outbox;
-    JACCL_CHECK(jaccl_wire_is_locked(wire) && (wire->working & jaccl_rank_bit(link->peer)) != 0);
+    JACCL_CHECK(jaccl_wire_is_locked(wire) && jaccl_endpoint_works(endpoint));
     bool gives_way = endpoint->step_wants_room && !endpoint->step_sent_last;
     endpoint->step_wants_room = false;
     while (outbox->first != NULL && !gives_way &&

@@ -35,10 +35,6 @@ bool jaccl_link_offer(struct jaccl_wire *wire, struct jaccl_endpoint *endpoint,
 void jaccl_endpoint_post(struct jaccl_wire *wire, struct jaccl_endpoint *endpoint,
                          const struct jaccl_header *header, const void *payload);
 
-// Posts a control message that has no payload, unless it has done so before.
-void jaccl_endpoint_announce(struct jaccl_wire *wire, struct jaccl_endpoint *endpoint,
-                             enum jaccl_frame_kind kind);
-
 // Sends a frame on the direct link as soon as there is room, or drops it if that link is not in
 // use.
 void jaccl_direct_post(struct jaccl_wire *wire, struct jaccl_endpoint *endpoint,

@@ -134,7 +134,8 @@ static bool register_slab(const struct jaccl_rdma_device *device,
     return *region != NULL || jaccl_rdma_fault_set(fault, "ibv_reg_mr", errno);
 }
 
-bool jaccl_rdma_device_equip(struct jaccl_rdma_device *device, size_t slab_bytes, int completions,
+bool jaccl_rdma_device_equip(struct jaccl_rdma_device *device, size_t slab_bytes,
+                             const struct jaccl_rdma_slab *shared, int completions,
                              struct jaccl_rdma_fault *fault) {
     if (device->port.state != JACCL_IBV_PORT_ACTIVE) {
         return jaccl_rdma_fault_set(fault, "port", 0);
@@ -155,12 +156,8 @@ bool jaccl_rdma_device_equip(struct jaccl_rdma_device *device, size_t slab_bytes
     if (!jaccl_rdma_slab_map(&device->slab, slab_bytes)) {
         return jaccl_rdma_fault_set(fault, "allocate", errno);
     }
-    return register_slab(device, &device->slab, &device->region, fault);
-}
-
-bool jaccl_rdma_device_share(struct jaccl_rdma_device *device, const struct jaccl_rdma_slab *slab,
-                             struct jaccl_rdma_fault *fault) {
-    return register_slab(device, slab, &device->shared_region, fault);
+    return register_slab(device, &device->slab, &device->region, fault) &&
+           (shared == NULL || register_slab(device, shared, &device->shared_region, fault));
 }
 
 enum jaccl_rdma_answer jaccl_rdma_device_ask(struct jaccl_rdma_device *device) {

@@ -64,12 +64,10 @@ bool jaccl_rdma_device_open(struct jaccl_rdma_device *device, const char *librar
 bool jaccl_rdma_device_open_listed(struct jaccl_rdma_device *device,
                                    struct jaccl_ibv_device *listed, struct jaccl_rdma_fault *fault);
 
-// Makes what queue pairs need, if the port is active and has an address.
-bool jaccl_rdma_device_equip(struct jaccl_rdma_device *device, size_t slab_bytes, int completions,
-                             struct jaccl_rdma_fault *fault);
-
-// Registers a slab that other devices may use too. It must be called before connecting.
-bool jaccl_rdma_device_share(struct jaccl_rdma_device *device, const struct jaccl_rdma_slab *slab,
+// Makes what queue pairs need, if the port is active and has an address. Unless `shared` is NULL,
+// it also registers that slab, which other devices may use too.
+bool jaccl_rdma_device_equip(struct jaccl_rdma_device *device, size_t slab_bytes,
+                             const struct jaccl_rdma_slab *shared, int completions,
                              struct jaccl_rdma_fault *fault);
 
 enum jaccl_rdma_answer {

@@ -63,7 +63,7 @@ void jaccl_rdma_monitor_release(struct jaccl_rdma_link *rdma) {
     jaccl_rdma_device_close(device);
 }
 
-static void *run(void *argument) {
+void *jaccl_rdma_monitor_run(void *argument) {
     struct jaccl_rdma_link *rdma = argument;
     struct jaccl_rdma_monitor *monitor = &rdma->monitor;
     while (!atomic_load(&monitor->closing)) {
@@ -71,9 +71,9 @@ static void *run(void *argument) {
             ask_driver(rdma);
             atomic_store(&monitor->asked, false);
         }
-        if (atomic_load(&monitor->outcome) == JACCL_RENEWAL_PENDING) {
-            bool done = monitor->task(rdma);
-            atomic_store(&monitor->outcome, done ? JACCL_RENEWAL_DONE : JACCL_RENEWAL_FAILED);
+        if (jaccl_rdma_monitor_is_busy(monitor)) {
+            unsigned next = atomic_load(&monitor->stage) + 1;
+            atomic_store(&monitor->stage, monitor->task(rdma) ? next : JACCL_RESTING);
         }
         jaccl_event_wait(&monitor->wake, IDLE_NS);
     }
@@ -87,36 +87,27 @@ static void *run(void *argument) {
     return NULL;
 }
 
-bool jaccl_rdma_monitor_start(struct jaccl_rdma_link *rdma) {
-    struct jaccl_rdma_monitor *monitor = &rdma->monitor;
-    atomic_init(&monitor->outcome, JACCL_RENEWAL_DONE);
-    return jaccl_thread_start(&monitor->thread, run, rdma);
-}
-
 void jaccl_rdma_monitor_ask(struct jaccl_rdma_link *rdma) {
     if (!atomic_exchange(&rdma->monitor.asked, true)) {
         jaccl_event_signal(&rdma->monitor.wake);
     }
 }
 
-void jaccl_rdma_monitor_begin(struct jaccl_rdma_link *rdma,
+void jaccl_rdma_monitor_begin(struct jaccl_rdma_link *rdma, enum jaccl_repair_stage stage,
                               bool (*task)(struct jaccl_rdma_link *)) {
-    JACCL_ASSERT(!rdma->usable && jaccl_rdma_monitor_outcome(rdma) != JACCL_RENEWAL_PENDING);
+    JACCL_ASSERT(!rdma->usable && !jaccl_rdma_monitor_is_busy(&rdma->monitor));
     rdma->monitor.task = task;
-    atomic_store(&rdma->monitor.outcome, JACCL_RENEWAL_PENDING);
+    atomic_store(&rdma->monitor.stage, stage);
     jaccl_event_signal(&rdma->monitor.wake);
 }
 
-enum jaccl_renewal jaccl_rdma_monitor_outcome(struct jaccl_rdma_link *rdma) {
-    return atomic_load(&rdma->monitor.outcome);
-}
-
-void jaccl_rdma_monitor_close(struct jaccl_rdma_link *rdma) {
+void jaccl_rdma_monitor_close(struct jaccl_link *link) {
+    struct jaccl_rdma_link *rdma = jaccl_rdma_of(link);
     struct jaccl_rdma_monitor *monitor = &rdma->monitor;
     if (rdma->process != getpid()) {
         // A forked child has no monitor, and must not touch its parent's device.
         rdma->device.down = true;
-        if (jaccl_rdma_monitor_outcome(rdma) != JACCL_RENEWAL_PENDING) {
+        if (!jaccl_rdma_monitor_is_busy(monitor)) {
             jaccl_rdma_device_close(&rdma->device); // A task may have unmapped the slab already.
         }
         jaccl_rdma_pool_release(rdma->pool);

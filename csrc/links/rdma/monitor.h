@@ -21,29 +21,36 @@ struct jaccl_rdma_monitor {
     atomic_bool found_error;     // A queue pair is in its error state, or behaves so.
     atomic_bool found_unplugged; // The latest answer about the port was that it is down.
     bool (*task)(struct jaccl_rdma_link *rdma);
-    _Atomic(enum jaccl_renewal) outcome; // Setting it to pending hands the task over.
+    // While this is JACCL_OPENING or JACCL_CONNECTING, the monitor runs the task, and owns the
+    // device and the queue pairs. It then sets the next stage, or JACCL_RESTING if the task failed.
+    atomic_uint stage;
     atomic_bool closing;
     // The monitor sets this when it has released everything, and the closing thread when it stops
     // waiting for that. Whichever of the two comes second frees the link.
     atomic_bool one_side_done;
 };
 
-// Gives false if the system has no thread to spare.
-bool jaccl_rdma_monitor_start(struct jaccl_rdma_link *rdma);
+// This is the thread, which is given the link.
+void *jaccl_rdma_monitor_run(void *argument);
+
+static inline bool jaccl_rdma_monitor_is_busy(struct jaccl_rdma_monitor *monitor) {
+    unsigned stage = atomic_load(&monitor->stage);
+    return stage == JACCL_OPENING || stage == JACCL_CONNECTING;
+}
 
 // Has the monitor ask the driver about the link. The answers appear above, and in the device's
 // `down`.
 void jaccl_rdma_monitor_ask(struct jaccl_rdma_link *rdma);
 
 // Has the monitor run a task that tells whether it succeeded. There is one task at a time.
-void jaccl_rdma_monitor_begin(struct jaccl_rdma_link *rdma, bool (*task)(struct jaccl_rdma_link *));
-enum jaccl_renewal jaccl_rdma_monitor_outcome(struct jaccl_rdma_link *rdma);
+void jaccl_rdma_monitor_begin(struct jaccl_rdma_link *rdma, enum jaccl_repair_stage stage,
+                              bool (*task)(struct jaccl_rdma_link *));
 
 // For a task. Releases the queue pairs and the device if that is safe, and otherwise leaves them.
 void jaccl_rdma_monitor_release(struct jaccl_rdma_link *rdma);
 
 // Releases the link's objects and frees it. If the driver takes more than a second, this returns,
 // and the monitor finishes the work whenever the driver lets it.
-void jaccl_rdma_monitor_close(struct jaccl_rdma_link *rdma);
+void jaccl_rdma_monitor_close(struct jaccl_link *link);
 
 #endif

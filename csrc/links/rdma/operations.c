@@ -163,7 +163,7 @@ const void *jaccl_rdma_peek(struct jaccl_link *link, struct jaccl_header *header
     if (jaccl_rdma_oldest(rdma) == NULL) {
         poll_device(rdma);
     }
-    const struct jaccl_rdma_arrival *arrival = jaccl_rdma_oldest(rdma);
+    const struct jaccl_rdma_frame *arrival = jaccl_rdma_oldest(rdma);
     if (arrival == NULL || link->failure.status != JACCL_OK) {
         return NULL;
     }

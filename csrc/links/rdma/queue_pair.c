@@ -12,6 +12,7 @@ enum {
     RETRIES = 7,
     // Thunderbolt takes 1; RoCE v2 may cross routers.
     ROUTED_HOPS = 64,
+    PSN_MASK = 0xffffff,
 };
 
 // Newer libraries read more than the declared structure.
@@ -57,69 +58,54 @@ bool jaccl_rdma_queue_pair_create(struct jaccl_rdma_queue_pair *pair,
     return modify(pair, device, &attributes, mask, "ibv_modify_qp to INIT", fault);
 }
 
-static bool ready_to_receive(const struct jaccl_rdma_queue_pair *pair,
-                             const struct jaccl_rdma_device *device,
-                             const struct jaccl_rdma_route *route, struct jaccl_rdma_fault *fault) {
+bool jaccl_rdma_queue_pair_connect(struct jaccl_rdma_queue_pair *pair,
+                                   const struct jaccl_rdma_device *device, uint64_t nonce,
+                                   const struct jaccl_rdma_address *peer,
+                                   struct jaccl_rdma_fault *fault) {
     const struct jaccl_rdma_port *port = &device->port;
     struct jaccl_ibv_global_route path = {
-        .dgid = route->port->gid,
+        .dgid = peer->port.gid,
         .sgid_index = (uint8_t)port->gid_index,
         .hop_limit = port->link_layer == JACCL_IBV_LINK_LAYER_ETHERNET ? ROUTED_HOPS : 1,
     };
-    struct jaccl_ibv_qp_attr attributes = {
+    struct jaccl_ibv_qp_attr receiving = {
         .qp_state = JACCL_IBV_QPS_RTR,
-        .path_mtu = port->mtu < route->port->mtu ? port->mtu : route->port->mtu,
-        .rq_psn = route->receive_psn,
-        .dest_qp_num = route->number,
+        .path_mtu = port->mtu < peer->port.mtu ? port->mtu : peer->port.mtu,
+        .rq_psn = (uint32_t)(peer->nonce & PSN_MASK),
+        .dest_qp_num = peer->numbers[pair->tag],
         .ah_attr = {.grh = path,
-                    .dlid = route->port->lid,
+                    .dlid = peer->port.lid,
                     .is_global = 1,
                     .port_num = JACCL_RDMA_PORT},
     };
-    int mask =
+    struct jaccl_ibv_qp_attr sending = {.qp_state = JACCL_IBV_QPS_RTS,
+                                        .sq_psn = (uint32_t)(nonce & PSN_MASK)};
+    int receiving_mask =
         JACCL_IBV_QP_AV | JACCL_IBV_QP_PATH_MTU | JACCL_IBV_QP_DEST_QPN | JACCL_IBV_QP_RQ_PSN;
+    int sending_mask = JACCL_IBV_QP_SQ_PSN;
     if (pair->reliable) {
-        attributes.min_rnr_timer = NOT_READY_PAUSE_640_US;
-        mask |= JACCL_IBV_QP_MAX_DEST_RD_ATOMIC | JACCL_IBV_QP_MIN_RNR_TIMER;
+        receiving.min_rnr_timer = NOT_READY_PAUSE_640_US;
+        receiving_mask |= JACCL_IBV_QP_MAX_DEST_RD_ATOMIC | JACCL_IBV_QP_MIN_RNR_TIMER;
+        sending.timeout = ACKNOWLEDGE_WITHIN_67_MS;
+        sending.retry_cnt = RETRIES;
+        sending.rnr_retry = RETRIES;
+        sending_mask |= JACCL_IBV_QP_TIMEOUT | JACCL_IBV_QP_RETRY_CNT | JACCL_IBV_QP_RNR_RETRY |
+                        JACCL_IBV_QP_MAX_QP_RD_ATOMIC;
     }
-    return modify(pair, device, &attributes, mask, "ibv_modify_qp to RTR", fault);
+    return modify(pair, device, &receiving, receiving_mask, "ibv_modify_qp to RTR", fault) &&
+           modify(pair, device, &sending, sending_mask, "ibv_modify_qp to RTS", fault);
 }
 
-static bool ready_to_send(const struct jaccl_rdma_queue_pair *pair,
-                          const struct jaccl_rdma_device *device,
-                          const struct jaccl_rdma_route *route, struct jaccl_rdma_fault *fault) {
-    struct jaccl_ibv_qp_attr attributes = {.qp_state = JACCL_IBV_QPS_RTS,
-                                           .sq_psn = route->send_psn};
-    int mask = JACCL_IBV_QP_SQ_PSN;
-    if (pair->reliable) {
-        attributes.timeout = ACKNOWLEDGE_WITHIN_67_MS;
-        attributes.retry_cnt = RETRIES;
-        attributes.rnr_retry = RETRIES;
-        mask |= JACCL_IBV_QP_TIMEOUT | JACCL_IBV_QP_RETRY_CNT | JACCL_IBV_QP_RNR_RETRY |
-                JACCL_IBV_QP_MAX_QP_RD_ATOMIC;
-    }
-    return modify(pair, device, &attributes, mask, "ibv_modify_qp to RTS", fault);
-}
-
-bool jaccl_rdma_queue_pair_connect(struct jaccl_rdma_queue_pair *pair,
-                                   const struct jaccl_rdma_device *device,
-                                   const struct jaccl_rdma_route *route,
-                                   struct jaccl_rdma_fault *fault) {
-    return ready_to_receive(pair, device, route, fault) &&
-           ready_to_send(pair, device, route, fault);
-}
-
-int jaccl_rdma_queue_pair_send(struct jaccl_rdma_queue_pair *pair,
-                               const struct jaccl_rdma_run *run) {
+int jaccl_rdma_queue_pair_send(struct jaccl_rdma_queue_pair *pair, const uint8_t *start,
+                               uint32_t key, uint32_t messages, uint32_t message_blocks) {
     struct jaccl_ibv_sge buffers[JACCL_RDMA_LONGEST_RUN];
     struct jaccl_ibv_send_wr chain[JACCL_RDMA_LONGEST_RUN];
-    uint32_t messages = run->messages;
-    uint32_t bytes = run->message_blocks * JACCL_RDMA_BLOCK_BYTES;
+    uint32_t bytes = message_blocks * JACCL_RDMA_BLOCK_BYTES;
     JACCL_CHECK(bytes > 0 && messages > 0 && messages * bytes <= JACCL_RDMA_FRAME_BYTES);
     for (uint32_t index = 0; index < messages; index++) {
         bool is_last = index + 1 == messages;
-        buffers[index] = (struct jaccl_ibv_sge){(uintptr_t)run->start + ((size_t)index * bytes),
-                                                bytes, run->key};
+        buffers[index] =
+            (struct jaccl_ibv_sge){(uintptr_t)start + ((size_t)index * bytes), bytes, key};
         // Thunderbolt completes every send, so other devices are asked to do the same.
         chain[index] = (struct jaccl_ibv_send_wr){
             .wr_id = pair->tag << JACCL_RDMA_TAG_SHIFT,

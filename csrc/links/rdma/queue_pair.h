@@ -25,22 +25,6 @@ struct jaccl_rdma_shape {
     uint32_t spill_slots;
 };
 
-// Messages of one size that lie side by side in registered memory.
-struct jaccl_rdma_run {
-    const uint8_t *start;
-    uint32_t key;
-    uint32_t messages;
-    uint32_t message_blocks;
-};
-
-// A frame that has been sent. It stays as it is until the credits for its messages are back.
-struct jaccl_rdma_departure {
-    const struct jaccl_rdma_head *head;
-    const void *payload;
-    uint32_t first_message;
-    uint32_t messages;
-};
-
 // All the running counts wrap.
 struct jaccl_rdma_queue_pair {
     struct jaccl_ibv_qp *handle;
@@ -66,16 +50,6 @@ struct jaccl_rdma_queue_pair {
     uint32_t slots_released; // These are waiting to be posted again.
     uint32_t credits_owed;   // These have been posted again, which the peer has yet to hear.
     uint8_t receive_blocks[JACCL_RDMA_BASE_SLOTS]; // The size at which each slot is posted.
-
-    struct jaccl_rdma_departure departures[JACCL_RDMA_BASE_SLOTS]; // by `frames_sent`
-};
-
-// The other end of a queue pair.
-struct jaccl_rdma_route {
-    const struct jaccl_rdma_port *port;
-    uint32_t number;
-    uint32_t send_psn;
-    uint32_t receive_psn;
 };
 
 static inline size_t jaccl_rdma_ring_bytes(const struct jaccl_rdma_shape *shape) {
@@ -103,15 +77,16 @@ bool jaccl_rdma_queue_pair_create(struct jaccl_rdma_queue_pair *pair,
                                   const struct jaccl_rdma_device *device,
                                   struct jaccl_rdma_fault *fault);
 
-// Readies it to send. Its receives can be posted only afterwards.
+// Readies it to send, with `nonce` as this end's. Its receives can be posted only afterwards.
 bool jaccl_rdma_queue_pair_connect(struct jaccl_rdma_queue_pair *pair,
-                                   const struct jaccl_rdma_device *device,
-                                   const struct jaccl_rdma_route *route,
+                                   const struct jaccl_rdma_device *device, uint64_t nonce,
+                                   const struct jaccl_rdma_address *peer,
                                    struct jaccl_rdma_fault *fault);
 
-// These post a chain of requests, and give the library's code.
-int jaccl_rdma_queue_pair_send(struct jaccl_rdma_queue_pair *pair,
-                               const struct jaccl_rdma_run *run);
+// These post a chain of requests, and give the library's code. The messages to send lie side by
+// side from `start` on, in the memory that is registered with `key`.
+int jaccl_rdma_queue_pair_send(struct jaccl_rdma_queue_pair *pair, const uint8_t *start,
+                               uint32_t key, uint32_t messages, uint32_t message_blocks);
 int jaccl_rdma_queue_pair_receive(struct jaccl_rdma_queue_pair *pair, uint32_t messages);
 
 // Asks the driver, which can block.

@@ -133,8 +133,8 @@ static bool accept_frame(struct jaccl_rdma_link *rdma, struct jaccl_rdma_queue_p
     if (!jaccl_rdma_take_credits(rdma, head)) {
         return fail_frame(rdma, "damaged");
     }
-    JACCL_CHECK(rdma->frames_accepted - rdma->frames_released < JACCL_RDMA_ARRIVALS);
-    rdma->arrivals[rdma->frames_accepted++ % JACCL_RDMA_ARRIVALS] = (struct jaccl_rdma_arrival){
+    JACCL_CHECK(rdma->frames_accepted - rdma->frames_released < JACCL_RDMA_FRAMES);
+    rdma->arrivals[rdma->frames_accepted++ % JACCL_RDMA_FRAMES] = (struct jaccl_rdma_frame){
         .head = head,
         .payload = first + head->head_count,
         .pair = (uint16_t)pair->tag,
@@ -153,15 +153,15 @@ static bool accept_frame(struct jaccl_rdma_link *rdma, struct jaccl_rdma_queue_p
     return true;
 }
 
-const struct jaccl_rdma_arrival *jaccl_rdma_oldest(const struct jaccl_rdma_link *rdma) {
+const struct jaccl_rdma_frame *jaccl_rdma_oldest(const struct jaccl_rdma_link *rdma) {
     if (rdma->frames_released == rdma->frames_accepted) {
         return NULL;
     }
-    return &rdma->arrivals[rdma->frames_released % JACCL_RDMA_ARRIVALS];
+    return &rdma->arrivals[rdma->frames_released % JACCL_RDMA_FRAMES];
 }
 
 static void release_oldest(struct jaccl_rdma_link *rdma) {
-    const struct jaccl_rdma_arrival *arrival = jaccl_rdma_oldest(rdma);
+    const struct jaccl_rdma_frame *arrival = jaccl_rdma_oldest(rdma);
     JACCL_CHECK(arrival != NULL);
     rdma->pairs[arrival->pair].slots_released += arrival->messages;
     rdma->frames_released++;

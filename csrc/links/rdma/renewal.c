@@ -14,24 +14,28 @@ enum {
     ADDRESS_BYTES = offsetof(struct jaccl_rdma_address, pair_count) + sizeof(unsigned),
 };
 
-static_assert(ADDRESS_BYTES <= sizeof(struct jaccl_link_address), "an address fits");
+static_assert(ADDRESS_BYTES <= sizeof((struct jaccl_attempt *)0)->address, "an address fits");
 
-// The oldest of the queue pair's frames whose slots have not been credited, or NULL. Adds the
-// number of such frames to `count`.
-static const struct jaccl_rdma_departure *oldest_kept(const struct jaccl_rdma_queue_pair *pair,
-                                                      uint64_t *count) {
-    const struct jaccl_rdma_departure *oldest = NULL;
-    uint32_t kept = pair->messages_sent - pair->messages_credited;
-    for (uint32_t back = 1; back <= kept; back++) {
-        const struct jaccl_rdma_departure *frame =
-            &pair->departures[(pair->frames_sent - back) % JACCL_RDMA_BASE_SLOTS];
-        if (frame->head == NULL || pair->messages_sent - frame->first_message > kept) {
+// Counts the frames that follow the last one to have been credited, and takes them as credited too.
+// The peer releases frames in order, so a credit on one queue pair stands for the other's as well.
+static uint32_t take_kept_frames(struct jaccl_rdma_link *rdma) {
+    uint32_t uncredited[JACCL_RDMA_PAIRS];
+    for (unsigned index = 0; index < JACCL_RDMA_PAIRS; index++) {
+        struct jaccl_rdma_queue_pair *pair = &rdma->pairs[index];
+        uncredited[index] = pair->messages_sent - pair->messages_credited;
+        pair->messages_credited = pair->messages_sent;
+    }
+    uint32_t count = 0;
+    for (; count < rdma->frames_sent; count++) {
+        const struct jaccl_rdma_frame *frame =
+            &rdma->departures[(rdma->frames_sent - 1 - count) % JACCL_RDMA_FRAMES];
+        if (frame->messages > uncredited[frame->pair]) {
             break;
         }
-        oldest = frame;
-        ++*count;
+        uncredited[frame->pair] -= frame->messages;
     }
-    return oldest;
+    JACCL_ASSERT(count < JACCL_RDMA_FRAMES);
+    return count;
 }
 
 // A pull ends Thunderbolt's queue pairs, so sends that never completed hold no buffer any longer.
@@ -44,34 +48,20 @@ static void let_go_of_buffers(struct jaccl_rdma_link *rdma) {
     jaccl_rdma_let_go_of_finished(rdma);
 }
 
-static uint64_t sequence_number(const struct jaccl_rdma_link *rdma,
-                                const struct jaccl_rdma_departure *frame) {
-    return frame == NULL ? UINT64_MAX : frame->head->seal ^ rdma->nonce;
-}
-
 const void *jaccl_rdma_recall(struct jaccl_link *link, struct jaccl_header *header) {
     struct jaccl_rdma_link *rdma = jaccl_rdma_of(link);
+    JACCL_ASSERT(!jaccl_rdma_monitor_is_busy(&rdma->monitor));
     jaccl_rdma_give_up(rdma);
-    while (rdma->stage == JACCL_RDMA_CONNECTED) {
-        uint64_t kept = 0;
-        const struct jaccl_rdma_departure *base = oldest_kept(&rdma->pairs[JACCL_RDMA_BASE], &kept);
-        const struct jaccl_rdma_departure *bulk = oldest_kept(&rdma->pairs[JACCL_RDMA_BULK], &kept);
-        if (base == NULL && bulk == NULL) {
-            rdma->stage = JACCL_RDMA_RECALLED;
-            let_go_of_buffers(rdma);
-            break;
-        }
-        bool is_bulk = sequence_number(rdma, bulk) < sequence_number(rdma, base);
-        const struct jaccl_rdma_departure *frame = is_bulk ? bulk : base;
-        JACCL_ASSERT(frame != NULL && sequence_number(rdma, frame) < rdma->frames_sent);
-        rdma->pairs[is_bulk].messages_credited = frame->first_message + frame->messages;
-        // The peer releases frames in order, so a credit for a later one stands for this one too.
-        bool is_released = sequence_number(rdma, frame) + kept < rdma->frames_sent;
-        if (!is_released && frame->head->kind == JACCL_RDMA_DELIVERED) {
+    rdma->frames_to_recall += take_kept_frames(rdma);
+    while (rdma->frames_to_recall > 0) {
+        const struct jaccl_rdma_frame *frame =
+            &rdma->departures[(rdma->frames_sent - rdma->frames_to_recall--) % JACCL_RDMA_FRAMES];
+        if (frame->head->kind == JACCL_RDMA_DELIVERED) {
             *header = frame->head->header;
             return frame->payload;
         }
     }
+    let_go_of_buffers(rdma);
     return NULL;
 }
 
@@ -91,65 +81,48 @@ static bool reopen_device(struct jaccl_rdma_link *rdma) {
 }
 
 static bool connect_again(struct jaccl_rdma_link *rdma) {
-    return jaccl_rdma_connect_pairs(rdma, &rdma->peer_address, &(struct jaccl_rdma_fault){0});
+    const struct jaccl_rdma_address *peer = &rdma->peer_address;
+    return peer->pair_count >= 1 && peer->pair_count <= JACCL_RDMA_PAIRS &&
+           peer->port.mtu >= JACCL_IBV_MTU_256 && peer->port.mtu <= JACCL_IBV_MTU_4096 &&
+           jaccl_rdma_connect_pairs(rdma, peer, &(struct jaccl_rdma_fault){0});
 }
 
-enum jaccl_renewal jaccl_rdma_reopen(struct jaccl_link *link, struct jaccl_link_address *own) {
+void jaccl_rdma_renew(struct jaccl_link *link, struct jaccl_attempt *own,
+                      const struct jaccl_attempt *heard) {
     struct jaccl_rdma_link *rdma = jaccl_rdma_of(link);
-    enum jaccl_renewal outcome = jaccl_rdma_monitor_outcome(rdma);
-    if (outcome == JACCL_RENEWAL_PENDING) {
-        return outcome;
+    if (jaccl_rdma_monitor_is_busy(&rdma->monitor)) {
+        return;
     }
-    if (rdma->stage != JACCL_RDMA_REOPENING) {
+    if (rdma->attempt_version != own->version) {
         jaccl_rdma_give_up(rdma);
-        rdma->stage = JACCL_RDMA_REOPENING;
+        rdma->attempt_version = own->version;
         rdma->nonce += NONCE_STEP;
         rdma->frames_sent = rdma->frames_accepted = rdma->frames_released = 0;
+        rdma->frames_to_recall = 0;
         rdma->checks = (struct jaccl_rdma_checks){0};
-        jaccl_rdma_monitor_begin(rdma, reopen_device);
-        return JACCL_RENEWAL_PENDING;
+        own->stage = JACCL_OPENING;
+        jaccl_rdma_monitor_begin(rdma, JACCL_OPENING, reopen_device);
+        return;
     }
-    rdma->stage = outcome == JACCL_RENEWAL_DONE ? JACCL_RDMA_REOPENED : JACCL_RDMA_UNCONNECTED;
-    if (outcome == JACCL_RENEWAL_DONE) {
+    bool was_connecting = own->stage == JACCL_CONNECTING;
+    own->stage = atomic_load(&rdma->monitor.stage);
+    if (own->stage == JACCL_OPEN) {
         struct jaccl_rdma_address address = jaccl_rdma_address(link);
-        *own = (struct jaccl_link_address){0};
-        memcpy(own->bytes, &address, ADDRESS_BYTES);
+        memcpy(own->address, &address, ADDRESS_BYTES);
     }
-    return outcome;
-}
-
-static bool take_address(struct jaccl_rdma_address *address,
-                         const struct jaccl_link_address *peer) {
-    memcpy(address, peer->bytes, ADDRESS_BYTES);
-    return address->pair_count >= 1 && address->pair_count <= JACCL_RDMA_PAIRS &&
-           address->port.mtu >= JACCL_IBV_MTU_256 && address->port.mtu <= JACCL_IBV_MTU_4096;
-}
-
-enum jaccl_renewal jaccl_rdma_reconnect(struct jaccl_link *link,
-                                        const struct jaccl_link_address *peer) {
-    struct jaccl_rdma_link *rdma = jaccl_rdma_of(link);
-    if (rdma->stage == JACCL_RDMA_REOPENED && take_address(&rdma->peer_address, peer)) {
-        rdma->stage = JACCL_RDMA_RECONNECTING;
-        jaccl_rdma_monitor_begin(rdma, connect_again);
-        return JACCL_RENEWAL_PENDING;
-    }
-    if (rdma->stage != JACCL_RDMA_RECONNECTING) {
-        return JACCL_RENEWAL_FAILED;
-    }
-    enum jaccl_renewal outcome = jaccl_rdma_monitor_outcome(rdma);
-    if (outcome == JACCL_RENEWAL_DONE) {
+    if (own->stage == JACCL_OPEN && heard->version == own->version) {
+        memcpy(&rdma->peer_address, heard->address, ADDRESS_BYTES);
+        own->stage = JACCL_CONNECTING;
+        jaccl_rdma_monitor_begin(rdma, JACCL_CONNECTING, connect_again);
+    } else if (own->stage == JACCL_CONNECTED && was_connecting) {
         link->failure = (struct jaccl_failure){.cable.wire = link->failure.cable.wire};
-        rdma->stage = JACCL_RDMA_CONNECTED;
         rdma->usable = true;
-    } else if (outcome == JACCL_RENEWAL_FAILED) {
-        rdma->stage = JACCL_RDMA_UNCONNECTED;
     }
-    return outcome;
 }
 
 bool jaccl_rdma_is_plugged(struct jaccl_link *link) {
     struct jaccl_rdma_link *rdma = jaccl_rdma_of(link);
-    if (rdma->stage == JACCL_RDMA_RECALLED) {
+    if (!jaccl_rdma_monitor_is_busy(&rdma->monitor)) {
         let_go_of_buffers(rdma);
     }
     bool plugged = !atomic_load(&rdma->monitor.found_unplugged);

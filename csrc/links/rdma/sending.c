@@ -78,10 +78,13 @@ void *jaccl_rdma_find_room(struct jaccl_rdma_link *rdma, uint32_t length, bool u
     return jaccl_rdma_send_slot(pair) + sizeof(struct jaccl_rdma_head);
 }
 
-// Gives the reserved frame its place in the sequence, and the credits that are owed to the peer.
+// Gives the reserved frame its slots, its place in the sequence, and the credits that are owed to
+// the peer. Its payload follows the last of `heads`, of which this link's is `head`.
 static void write_head(struct jaccl_rdma_link *rdma, struct jaccl_rdma_head *head,
-                       const struct jaccl_header *header, unsigned head_count) {
+                       const struct jaccl_header *header, const struct jaccl_rdma_head *heads,
+                       unsigned head_count) {
     struct jaccl_rdma_queue_pair *pair = rdma->reserved.pair;
+    uint32_t messages = rdma->reserved.messages;
     *head = (struct jaccl_rdma_head){
         .seal = rdma->nonce ^ rdma->frames_sent,
         .other_pair_frames = jaccl_rdma_other_pair(rdma, pair)->frames_sent,
@@ -97,8 +100,14 @@ static void write_head(struct jaccl_rdma_link *rdma, struct jaccl_rdma_head *hea
         head->next_blocks = *next_bulk_slot(rdma) = (uint8_t)rdma->sizing.blocks;
         rdma->bulk_data_in_a_row += rdma->bulk_data_in_a_row < JACCL_RDMA_BULK_SLOTS;
     }
-    rdma->frames_sent++;
+    rdma->departures[rdma->frames_sent++ % JACCL_RDMA_FRAMES] = (struct jaccl_rdma_frame){
+        head, heads + head_count, (uint16_t)pair->tag, (uint16_t)messages};
     rdma->link.needs_pump = false;
+    pair->frames_sent++;
+    pair->messages_sent += messages;
+    pair->sends_pending += messages;
+    JACCL_CHECK(pair->sends_pending <= pair->shape.slots);
+    JACCL_CHECK(pair->messages_sent - pair->messages_credited <= pair->shape.slots);
 }
 
 static void write_tail(struct jaccl_rdma_head *first) {
@@ -108,31 +117,15 @@ static void write_tail(struct jaccl_rdma_head *first) {
     }
 }
 
-// Takes the reserved slots, and records the frame so that it can be recalled.
-static void depart(struct jaccl_rdma_link *rdma, const struct jaccl_rdma_head *head,
-                   const void *payload) {
-    struct jaccl_rdma_queue_pair *pair = rdma->reserved.pair;
-    uint32_t messages = rdma->reserved.messages;
-    pair->departures[pair->frames_sent++ % JACCL_RDMA_BASE_SLOTS] =
-        (struct jaccl_rdma_departure){head, payload, pair->messages_sent, messages};
-    pair->messages_sent += messages;
-    pair->sends_pending += messages;
-    JACCL_CHECK(pair->sends_pending <= pair->shape.slots);
-    JACCL_CHECK(pair->messages_sent - pair->messages_credited <= pair->shape.slots);
-}
-
 static void post_frame(struct jaccl_rdma_link *rdma, const void *frame) {
     const struct jaccl_rdma_reservation *reserved = &rdma->reserved;
-    if (!jaccl_rdma_is_usable(rdma)) {
-        return;
+    if (jaccl_rdma_is_usable(rdma)) {
+        uint32_t key =
+            reserved->shared != NULL ? rdma->device.shared_region->lkey : reserved->pair->key;
+        int code = jaccl_rdma_queue_pair_send(reserved->pair, frame, key, reserved->messages,
+                                              reserved->message_blocks);
+        jaccl_rdma_check(rdma, "ibv_post_send", code);
     }
-    struct jaccl_rdma_run run = {
-        .start = frame,
-        .key = reserved->shared != NULL ? rdma->device.shared_region->lkey : reserved->pair->key,
-        .messages = reserved->messages,
-        .message_blocks = reserved->message_blocks,
-    };
-    jaccl_rdma_check(rdma, "ibv_post_send", jaccl_rdma_queue_pair_send(reserved->pair, &run));
 }
 
 // A buffer must not change once it is posted, so no link posts until all have written their heads.
@@ -141,8 +134,7 @@ static void commit_shared(struct jaccl_rdma_link *rdma, struct jaccl_rdma_head *
     struct jaccl_rdma_buffer *buffer = rdma->reserved.shared;
     ptrdiff_t number = buffer - rdma->pool->buffers;
     JACCL_CHECK(buffer->committed < buffer->head_count && (rdma->held_buffers >> number & 1) == 0);
-    write_head(rdma, &heads[buffer->committed], header, buffer->head_count);
-    depart(rdma, &heads[buffer->committed], heads + buffer->head_count);
+    write_head(rdma, &heads[buffer->committed], header, heads, buffer->head_count);
     rdma->held_buffers |= UINT32_C(1) << number;
     rdma->holds[number] =
         (struct jaccl_rdma_hold){rdma->reserved.pair, rdma->reserved.pair->messages_sent};
@@ -195,9 +187,8 @@ void jaccl_rdma_commit(struct jaccl_link *link, const struct jaccl_header *heade
     if (shared != NULL) {
         commit_shared(rdma, heads, header);
     } else {
-        write_head(rdma, heads, header, 1);
+        write_head(rdma, heads, header, heads, 1);
         write_tail(heads);
-        depart(rdma, heads, heads + 1);
         post_frame(rdma, heads);
     }
     if (!rdma->fixed_bulk) {
@@ -211,10 +202,9 @@ static void send_empty_frame(struct jaccl_rdma_link *rdma, struct jaccl_rdma_res
     JACCL_ASSERT(!rdma->reserved.is_open);
     struct jaccl_rdma_head *head = (void *)jaccl_rdma_send_slot(place.pair);
     rdma->reserved = place;
-    write_head(rdma, head, &(struct jaccl_header){0}, 1);
+    write_head(rdma, head, &(struct jaccl_header){0}, head, 1);
     head->kind = (uint8_t)kind;
     head->report = (uint32_t)rdma->frames_accepted;
-    depart(rdma, head, NULL);
     post_frame(rdma, head);
 }
 

@@ -9,7 +9,6 @@
 #include "links/rdma/state.h"
 
 enum {
-    PSN_MASK = 0xffffff,
     // One for every send and receive that can be posted at once, rounded up.
     COMPLETIONS = 1024,
 };
@@ -22,21 +21,16 @@ static const struct jaccl_rdma_shape shapes[JACCL_RDMA_PAIRS] = {
     [JACCL_RDMA_BULK] = {JACCL_RDMA_FRAME_BYTES, JACCL_RDMA_BULK_SLOTS, 0},
 };
 
-static void close_link(struct jaccl_link *link) {
-    jaccl_rdma_monitor_close(jaccl_rdma_of(link));
-}
-
 static const struct jaccl_link_operations operations = {
     .reserve = jaccl_rdma_reserve,
     .commit = jaccl_rdma_commit,
     .peek = jaccl_rdma_peek,
     .release = jaccl_rdma_release,
     .pump = jaccl_rdma_pump,
-    .close = close_link,
+    .close = jaccl_rdma_monitor_close,
     .share = jaccl_rdma_share,
     .recall = jaccl_rdma_recall,
-    .reopen = jaccl_rdma_reopen,
-    .reconnect = jaccl_rdma_reconnect,
+    .renew = jaccl_rdma_renew,
     .is_plugged = jaccl_rdma_is_plugged,
 };
 
@@ -69,8 +63,8 @@ static bool add_pair(struct jaccl_rdma_link *rdma, enum jaccl_rdma_pair_index in
 
 bool jaccl_rdma_equip(struct jaccl_rdma_link *rdma, struct jaccl_rdma_fault *fault) {
     size_t bytes = slab_bytes(rdma->wants_bulk ? JACCL_RDMA_PAIRS : 1);
-    if (!jaccl_rdma_device_equip(&rdma->device, bytes, COMPLETIONS, fault) ||
-        (rdma->pool != NULL && !jaccl_rdma_device_share(&rdma->device, &rdma->pool->slab, fault)) ||
+    const struct jaccl_rdma_slab *shared = rdma->pool != NULL ? &rdma->pool->slab : NULL;
+    if (!jaccl_rdma_device_equip(&rdma->device, bytes, shared, COMPLETIONS, fault) ||
         !add_pair(rdma, JACCL_RDMA_BASE, fault)) {
         return false;
     }
@@ -84,7 +78,7 @@ bool jaccl_rdma_equip(struct jaccl_rdma_link *rdma, struct jaccl_rdma_fault *fau
 struct jaccl_link *jaccl_rdma_open(const struct jaccl_rdma_request *request,
                                    struct jaccl_rdma_fault *fault) {
     struct jaccl_rdma_link *rdma = jaccl_allocate_zeroed(sizeof *rdma);
-    if (rdma == NULL || !jaccl_rdma_monitor_start(rdma)) {
+    if (rdma == NULL || !jaccl_thread_start(&rdma->monitor.thread, jaccl_rdma_monitor_run, rdma)) {
         jaccl_free(rdma);
         jaccl_rdma_fault_set(fault, "allocate", ENOMEM);
         return NULL;
@@ -102,7 +96,7 @@ struct jaccl_link *jaccl_rdma_open(const struct jaccl_rdma_request *request,
     rdma->unreliable = request->unreliable;
     if (!jaccl_rdma_device_open(&rdma->device, request->library, request->device, fault) ||
         !jaccl_rdma_equip(rdma, fault)) {
-        close_link(&rdma->link);
+        jaccl_rdma_monitor_close(&rdma->link);
         return NULL;
     }
     return &rdma->link;
@@ -168,14 +162,9 @@ bool jaccl_rdma_connect_pairs(struct jaccl_rdma_link *rdma, const struct jaccl_r
     size_slots(rdma);
     jaccl_trap_install();
     for (unsigned index = 0; index < rdma->pair_count; index++) {
-        struct jaccl_rdma_route route = {
-            .port = &peer->port,
-            .number = peer->numbers[index],
-            .send_psn = (uint32_t)(rdma->nonce & PSN_MASK),
-            .receive_psn = (uint32_t)(peer->nonce & PSN_MASK),
-        };
-        if (!jaccl_rdma_queue_pair_connect(&rdma->pairs[index], &rdma->device, &route, fault) ||
-            !post_every_slot(rdma, &rdma->pairs[index], fault)) {
+        struct jaccl_rdma_queue_pair *pair = &rdma->pairs[index];
+        if (!jaccl_rdma_queue_pair_connect(pair, &rdma->device, rdma->nonce, peer, fault) ||
+            !post_every_slot(rdma, pair, fault)) {
             return false;
         }
     }

@@ -33,7 +33,7 @@ enum {
     // Base slots that data leaves free: for the urgent frames, and for one credit frame.
     JACCL_RDMA_SPARE_SLOTS = JACCL_URGENT_FRAMES + 1,
     // A power of two, and no fewer than the frames that the slots can hold.
-    JACCL_RDMA_ARRIVALS = 2 * JACCL_RDMA_BASE_SLOTS,
+    JACCL_RDMA_FRAMES = 2 * JACCL_RDMA_BASE_SLOTS,
 };
 
 // The last two are empty frames, which the link sends for its own purposes.
@@ -71,8 +71,9 @@ struct jaccl_rdma_reservation {
     struct jaccl_rdma_buffer *shared; // The frame lies here, or in the send ring if this is NULL.
 };
 
-// A frame that has passed its checks and has not been released.
-struct jaccl_rdma_arrival {
+// A frame that lies in its slots: one that has arrived and has not been released, or one that has
+// been sent and has not been credited.
+struct jaccl_rdma_frame {
     const struct jaccl_rdma_head *head;
     const void *payload;
     uint16_t pair;
@@ -94,16 +95,6 @@ struct jaccl_rdma_checks {
     uint64_t sent_before_report; // What that was when the last report came.
 };
 
-// A renewal goes through these in order. The monitor owns the device in those that end in "ing".
-enum jaccl_rdma_stage {
-    JACCL_RDMA_CONNECTED, // It may have failed since.
-    JACCL_RDMA_RECALLED,
-    JACCL_RDMA_UNCONNECTED, // Only a step that failed leads here.
-    JACCL_RDMA_REOPENING,
-    JACCL_RDMA_REOPENED,
-    JACCL_RDMA_RECONNECTING,
-};
-
 // A link holds a buffer of the pool until this queue pair has finished with this many messages.
 struct jaccl_rdma_hold {
     const struct jaccl_rdma_queue_pair *pair;
@@ -118,6 +109,7 @@ struct jaccl_rdma_link {
 
     uint64_t nonce;
     uint64_t frames_sent;
+    uint32_t frames_to_recall; // A recall has yet to give back this many of the last ones.
     struct jaccl_rdma_reservation reserved;
     uint32_t urgent_credits;
     bool has_credit_frame_credit;
@@ -131,11 +123,12 @@ struct jaccl_rdma_link {
     uint64_t peer_nonce;
     uint64_t frames_accepted;
     uint64_t frames_released;
-    struct jaccl_rdma_arrival arrivals[JACCL_RDMA_ARRIVALS];
+    struct jaccl_rdma_frame arrivals[JACCL_RDMA_FRAMES]; // Both go by sequence number.
+    struct jaccl_rdma_frame departures[JACCL_RDMA_FRAMES];
 
     struct jaccl_rdma_checks checks;
 
-    enum jaccl_rdma_stage stage;
+    uint32_t attempt_version; // The latest renewal had this.
     bool wants_bulk;
     bool unreliable;
     struct jaccl_rdma_address peer_address;
@@ -203,7 +196,7 @@ void jaccl_rdma_send_report(struct jaccl_rdma_link *rdma);
 // Checks the frames that are now whole, and queues them in the order in which they were sent.
 void jaccl_rdma_accept_frames(struct jaccl_rdma_link *rdma);
 // The oldest frame that has been accepted and not released, or NULL.
-const struct jaccl_rdma_arrival *jaccl_rdma_oldest(const struct jaccl_rdma_link *rdma);
+const struct jaccl_rdma_frame *jaccl_rdma_oldest(const struct jaccl_rdma_link *rdma);
 // Posts the released slots again, on each queue pair that has at least `least` of them.
 void jaccl_rdma_post_released(struct jaccl_rdma_link *rdma, uint32_t least);
 void jaccl_rdma_release(struct jaccl_link *link);
@@ -222,9 +215,8 @@ bool jaccl_rdma_connect_pairs(struct jaccl_rdma_link *rdma, const struct jaccl_r
 
 // renewal.c
 const void *jaccl_rdma_recall(struct jaccl_link *link, struct jaccl_header *header);
-enum jaccl_renewal jaccl_rdma_reopen(struct jaccl_link *link, struct jaccl_link_address *own);
-enum jaccl_renewal jaccl_rdma_reconnect(struct jaccl_link *link,
-                                        const struct jaccl_link_address *peer);
+void jaccl_rdma_renew(struct jaccl_link *link, struct jaccl_attempt *own,
+                      const struct jaccl_attempt *heard);
 bool jaccl_rdma_is_plugged(struct jaccl_link *link);
 
 #endif

@@ -1,12 +1,12 @@
 """A failed link is found by at least one end, gives back its frames, and can be renewed."""
 
-import ctypes
+import itertools
 import random
 import time
 from dataclasses import replace
 
 import pytest
-from support.link_pairs import End
+from support.link_pairs import Attempt, End
 from support.meetings import eventually
 from support.ranks import MAX_PAYLOAD_BYTES
 from support.rdma_pairs import both_ends, connect_emulated, emulated_pair
@@ -22,6 +22,7 @@ from jaccl.testing import (
 )
 
 NOISE = random.Random(0).randbytes(2 * MAX_PAYLOAD_BYTES)
+VERSIONS = itertools.count(1)
 thorough = pytest.mark.thorough
 
 
@@ -39,20 +40,29 @@ def failure(*links):
     return caught.value.kind
 
 
-def finish(step, address):
-    """Whether a step of renewing succeeds."""
-    return eventually(lambda: {"done": "yes", "failed": "no"}.get(step(address))) == "yes"
+def finish(end, own, heard):
+    """The stage at which an attempt next has to stop."""
+    eventually(lambda: end.renew(own, heard) in ("open", "connected", "resting"))
+    return end.renew(own, heard)
+
+
+def new_attempts():
+    version = next(VERSIONS)
+    return Attempt(version, 1), Attempt(version, 1)
 
 
 def renew(*links):
     """Whether both ends can be renewed. If so, the link must carry frames again."""
-    ends, addresses = [End(link) for link in links], [new_address(), new_address()]
-    for end in ends:
-        end.recall()
-    reopened = [finish(end.reopen, own) for end, own in zip(ends, addresses, strict=True)]
-    if not all(reopened):
+    for link in links:
+        End(link).recall()
+    return renew_recalled(*links)
+
+
+def renew_recalled(*links):
+    (near, far), (own, peer) = map(End, links), new_attempts()
+    if {finish(near, own, Attempt()), finish(far, peer, Attempt())} != {"open"}:
         return False
-    assert all(finish(end.reconnect, peer) for end, peer in zip(ends, addresses[::-1], strict=True))
+    assert (finish(near, own, peer), finish(far, peer, own)) == ("connected", "connected")
     for sender, receiver in links, links[::-1]:
         for payload in b"short", NOISE[:MAX_PAYLOAD_BYTES]:
             assert sender.try_send(payload)
@@ -68,10 +78,6 @@ def settle(sender, receiver):
     assert receiver.try_receive() is None
     assert receiver.try_send(b"carries the credits")
     eventually(sender.try_receive)
-
-
-def new_address():
-    return ctypes.create_string_buffer(128)
 
 
 @pytest.mark.parametrize("length", [8, MAX_PAYLOAD_BYTES], ids=["base", "bulk"])
@@ -135,6 +141,7 @@ def test_a_replugged_device_grants_only_what_the_old_links_left(profile, refuses
             for link in links:
                 assert link.try_send(b"faults")
                 assert failure(link) == "port down"
+                End(link).recall()
                 eventually(lambda link=link: not End(link).is_plugged())
             assert not renew(*links)
             fabric.plug(0, 1)
@@ -191,12 +198,12 @@ def test_a_frame_whose_post_faulted_is_recalled_but_one_that_was_released_is_not
 
 def test_renewing_can_start_afresh_or_end_at_any_stage():
     with emulated_pair(faults=[WORST_CASE], profile="27") as (_, first, second):
-        near, far, own, peer = End(first), End(second), new_address(), new_address()
-        assert near.reconnect(peer) == "failed"
-        assert finish(near.reopen, own)
-        assert finish(far.reopen, peer)
-        assert near.reconnect(new_address()) == "failed"
-        assert near.reconnect(peer) == "pending"
+        near, far, (own, peer) = End(first), End(second), new_attempts()
+        assert finish(near, own, Attempt()) == "open"
+        assert finish(near, own, Attempt(own.version)) == "resting"  # Its address is no address.
+        own, peer = new_attempts()
+        assert finish(near, own, Attempt()) == finish(far, peer, Attempt()) == "open"
+        assert near.renew(own, peer) == "connecting"
         assert (near.reserve(8), near.peek(), near.pump(True)) == (None, None, True)
-        assert renew(first, second)
-        assert near.reopen(own) == "pending"
+        assert renew_recalled(first, second)
+        assert near.renew(*new_attempts()) == "opening"
