@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "api/error.h"
-#include "api/tuning.h"
 #include "engine/control/watchdog.h"
 #include "engine/core/group.h"
 #include "engine/progress/route.h"
@@ -85,7 +84,7 @@ struct jaccl_world *jaccl_world_create(const struct jaccl_settings *settings,
     world->direct_path = settings->transport == JACCL_RDMA  ? JACCL_PATH_CABLE
                          : settings->transport == JACCL_SHM ? JACCL_PATH_MEMORY
                                                             : JACCL_PATH_NETWORK;
-    world->tuning = jaccl_tuning_for(settings->transport);
+    world->tuning = jaccl_default_tunings[settings->transport];
     world->max_payload_bytes = (uint32_t)world->tuning.chunk_bytes;
     world->silence_ns = settings->timeout_ns;
     world->spin_ns = settings->spin_ns;
@@ -104,29 +103,21 @@ struct jaccl_world *jaccl_world_create(const struct jaccl_settings *settings,
     return world;
 }
 
-static bool add_link(struct jaccl_world *world, unsigned index, uint64_t peers,
-                     struct jaccl_link *link, struct jaccl_error *error) {
-    struct jaccl_wire *wire = &world->wires[index];
+bool jaccl_world_add_link(struct jaccl_world *world, unsigned index, struct jaccl_link *link,
+                          struct jaccl_error *error) {
+    uint64_t peers = index == JACCL_CONTROL_WIRE ? ~jaccl_rank_bit(world->rank) : 0;
+    if (index < world->wire_count) {
+        peers = world->map.cabled[index][world->rank];
+    }
+    struct jaccl_wire *wire = &world->wires[index < world->wire_count ? index : world->wire_count];
     if (world->started || atomic_load(&world->leaving) || link->peer >= world->size ||
         (peers & ~wire->neighbours & jaccl_rank_bit(link->peer)) == 0) {
         return JACCL_REFUSE(error, JACCL_BAD_VALUE, "the world has no place for %s", link->name);
     }
-    link->failure.cable.wire = (uint16_t)index;
+    link->failure.cable.wire = (uint16_t)wire->index;
     wire->endpoints[link->peer].link = wire->endpoints[link->peer].direct = link;
     wire->working = wire->neighbours |= jaccl_rank_bit(link->peer);
     return true;
-}
-
-bool jaccl_world_add_link(struct jaccl_world *world, unsigned wire, struct jaccl_link *link,
-                          struct jaccl_error *error) {
-    bool known = wire < world->wire_count;
-    uint64_t peers = known ? world->map.cabled[wire][world->rank] : 0;
-    return add_link(world, known ? wire : 0, peers, link, error);
-}
-
-bool jaccl_world_add_control_link(struct jaccl_world *world, struct jaccl_link *link,
-                                  struct jaccl_error *error) {
-    return add_link(world, world->wire_count, ~jaccl_rank_bit(world->rank), link, error);
 }
 
 bool jaccl_world_start(struct jaccl_world *world, struct jaccl_error *error) {

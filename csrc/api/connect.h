@@ -16,6 +16,10 @@ enum jaccl_transport {
     JACCL_TRANSPORT_COUNT,
 };
 
+// docs/performance.md says where these come from.
+extern const struct jaccl_tuning jaccl_default_tunings[JACCL_TRANSPORT_COUNT];
+
+#define JACCL_CONTROL_WIRE JACCL_MAX_WIRES
 #define JACCL_DEFAULT_SPIN_NS UINT64_C(2000000)
 
 struct jaccl_settings {
@@ -39,12 +43,10 @@ struct jaccl_settings {
 struct jaccl_world *jaccl_world_create(const struct jaccl_settings *settings,
                                        struct jaccl_error *error);
 
-// Each takes the link over if it succeeds. A control link is a socket, whose end
-// shows a rank's death at once, where a cable would show only silence.
-bool jaccl_world_add_link(struct jaccl_world *world, unsigned wire, struct jaccl_link *link,
+// Takes the link over if it succeeds. `index` is its wire, or JACCL_CONTROL_WIRE for a socket that
+// is to show a rank's death at once, where a cable would show only silence.
+bool jaccl_world_add_link(struct jaccl_world *world, unsigned index, struct jaccl_link *link,
                           struct jaccl_error *error);
-bool jaccl_world_add_control_link(struct jaccl_world *world, struct jaccl_link *link,
-                                  struct jaccl_error *error);
 
 // Starts the world's threads, once it has every link.
 bool jaccl_world_start(struct jaccl_world *world, struct jaccl_error *error);

@@ -300,14 +300,11 @@ unsigned jaccl_request_sender(const struct jaccl_request *request) {
 
 uint64_t jaccl_request_waits_for(const struct jaccl_request *request) {
     const struct jaccl_call *call = call_of(request);
-    if (jaccl_call_done(call)) {
+    if (jaccl_call_done(call) || call->group->world->inherited) {
         return 0;
     }
     struct jaccl_world *world = call->group->world;
     uint64_t peers = 0;
-    if (world->inherited) {
-        return 0;
-    }
     jaccl_world_lock(world);
     for (unsigned index = 0; index < world->wire_count && !jaccl_call_done(call); index++) {
         // A call that is queued behind others of its stream waits for whomever the oldest does.

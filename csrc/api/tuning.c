@@ -1,44 +1,36 @@
-#include "api/tuning.h"
-
+// A tuning has what the schedules need to know of a transport, such as the cost of a hop. From that
+// they choose an algorithm and the length of a chunk.
 #include <string.h>
 
+#include "api/connect.h"
 #include "api/error.h"
 #include "engine/core/world.h"
 
-// These lie between the readings of benchmarks/race.py. JACCL_COSTS replaces them.
-static const struct jaccl_tuning rdma = {
-    .costs = {.hop_ns = 4000,
-              .block_ns = 440,
-              .message_ns = 200,
-              .frame_ns = 330,
-              .copy_ns = 96,
-              .wake_ns = 5000},
-    .chunk_bytes = JACCL_MAX_PAYLOAD_BYTES,
-    .lag = 2,
-    .copies_once = true,
-};
+#define BUDGET_BYTES ((size_t)64 * 1024 * 1024)
 
-// Only the proportions of a transport's costs matter. These two were set so that algorithms and
-// chunks change at the sizes where, on Linux, the alternatives were measured to take the same time.
-static const struct jaccl_tuning shm = {
-    .costs = {.hop_ns = 400, .frame_ns = 400, .copy_ns = 200, .wake_ns = 20000},
-    .chunk_bytes = JACCL_MAX_PAYLOAD_BYTES,
-    .lag = 1, // With a shorter lag, fewer frames compete for the cache.
+const struct jaccl_tuning jaccl_default_tunings[JACCL_TRANSPORT_COUNT] = {
+    // These costs lie between the readings of benchmarks/race.py. JACCL_COSTS replaces them.
+    [JACCL_RDMA] = {.costs = {.hop_ns = 4000,
+                              .block_ns = 440,
+                              .message_ns = 200,
+                              .frame_ns = 330,
+                              .copy_ns = 96,
+                              .wake_ns = 5000},
+                    .chunk_bytes = JACCL_MAX_PAYLOAD_BYTES,
+                    .budget_bytes = BUDGET_BYTES,
+                    .lag = 2,
+                    .copies_once = true},
+    // Only the proportions of a transport's costs matter. These two were set so that algorithms and
+    // chunks change at the sizes where, on Linux, the alternatives took the same time.
+    [JACCL_SHM] = {.costs = {.hop_ns = 400, .frame_ns = 400, .copy_ns = 200, .wake_ns = 20000},
+                   .chunk_bytes = JACCL_MAX_PAYLOAD_BYTES,
+                   .budget_bytes = BUDGET_BYTES,
+                   .lag = 1}, // With a shorter lag, fewer frames compete for the cache.
+    [JACCL_TCP] = {.costs = {.hop_ns = 12000, .frame_ns = 5000, .copy_ns = 200, .wake_ns = 20000},
+                   .chunk_bytes = JACCL_MAX_TCP_PAYLOAD_BYTES,
+                   .budget_bytes = BUDGET_BYTES,
+                   .lag = 2},
 };
-
-static const struct jaccl_tuning tcp = {
-    .costs = {.hop_ns = 12000, .frame_ns = 5000, .copy_ns = 200, .wake_ns = 20000},
-    .chunk_bytes = JACCL_MAX_TCP_PAYLOAD_BYTES,
-    .lag = 2,
-};
-
-struct jaccl_tuning jaccl_tuning_for(enum jaccl_transport transport) {
-    static const struct jaccl_tuning *const tunings[JACCL_TRANSPORT_COUNT] = {
-        [JACCL_RDMA] = &rdma, [JACCL_SHM] = &shm, [JACCL_TCP] = &tcp};
-    struct jaccl_tuning tuning = *tunings[transport];
-    tuning.budget_bytes = (size_t)64 * 1024 * 1024;
-    return tuning;
-}
 
 struct jaccl_tuning jaccl_world_tuning(struct jaccl_world *world) {
     jaccl_wire_lock(&world->wires[0]);

@@ -420,8 +420,8 @@ static void make_world(struct rank *rank, enum jaccl_topology topology, unsigned
             well = well && jaccl_world_add_link(world, wire, open_link(rank, wire, peer), &error);
         }
         if ((peer == 0) != (rank->rank == 0)) {
-            well =
-                well && jaccl_world_add_control_link(world, open_link(rank, wires, peer), &error);
+            well = well && jaccl_world_add_link(world, JACCL_CONTROL_WIRE,
+                                                open_link(rank, wires, peer), &error);
         }
     }
     CHECK(well, "%s", error.text);

@@ -90,9 +90,8 @@ static void set_up(struct trial *trial) {
         for (unsigned peer = 1; peer <= NEIGHBOURS; peer++) {
             struct stub_link *stub = jaccl_allocate(sizeof *stub);
             *stub = (struct stub_link){.base = {.operations = &operations, .peer = peer}};
-            CHECK(wire < WIRES ? jaccl_world_add_link(world, wire, &stub->base, NULL)
-                               : jaccl_world_add_control_link(world, &stub->base, NULL),
-                  "no link");
+            unsigned index = wire < WIRES ? wire : JACCL_CONTROL_WIRE;
+            CHECK(jaccl_world_add_link(world, index, &stub->base, NULL), "no link");
         }
     }
     static const uint8_t ranks[SIZE] = {0, 1, 2, 3};

@@ -111,19 +111,6 @@ static PyObject *world_add_link(PyObject *self, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
-static PyObject *world_add_control_link(PyObject *self, PyObject *object) {
-    struct jaccl_link *link = jaccl_py_link_unwrap(PyType_GetModule(Py_TYPE(self)), object);
-    if (link == NULL) {
-        return NULL;
-    }
-    struct jaccl_error error;
-    if (!jaccl_world_add_control_link(as_world(self)->world, link, &error)) {
-        return jaccl_py_raise_error(&error);
-    }
-    jaccl_py_link_disown(object);
-    Py_RETURN_NONE;
-}
-
 static PyObject *world_start(PyObject *self, PyObject *Py_UNUSED(ignored)) {
     struct jaccl_error error;
     if (!jaccl_world_start(as_world(self)->world, &error)) {
@@ -234,7 +221,6 @@ static PyMethodDef world_methods[] = {
      "Wait for (is_warning, text), or give None once the world has closed."},
     {"tune", JACCL_PY_METHOD(world_tune), METH_VARARGS | METH_KEYWORDS,
      "Change the named fields of the tuning, and give all of them."},
-    {"add_control_link", world_add_control_link, METH_O, "Take a socket over, before starting."},
     {"add_link", world_add_link, METH_VARARGS, "Take a link over, before starting."},
     {"start", world_start, METH_NOARGS, "Start the threads."},
     {"rank", world_rank, METH_NOARGS, "Give this process's world rank."},

@@ -183,15 +183,6 @@ static const struct jaccl_report *find_waiter(const struct jaccl_world *world, u
     return NULL;
 }
 
-static uint64_t find_suspended(const struct jaccl_world *world, uint64_t reported) {
-    uint64_t suspended = 0;
-    while (reported != 0) {
-        unsigned rank = jaccl_ranks_pop(&reported);
-        suspended |= world->diagnosis.reports[rank].was_suspended ? jaccl_rank_bit(rank) : 0;
-    }
-    return suspended;
-}
-
 bool jaccl_blame(const struct jaccl_world *world, uint64_t reported, bool final,
                  struct jaccl_failure *failure) {
     JACCL_ASSERT(jaccl_world_is_locked(world) && jaccl_lock_is_held(&world->map_lock));
@@ -208,8 +199,7 @@ bool jaccl_blame(const struct jaccl_world *world, uint64_t reported, bool final,
         jaccl_failure_set(failure, JACCL_MISMATCH, 0, "ranks disagree on the order of their calls");
         return final;
     }
-    struct search search = {
-        .world = world, .reported = reported, .suspended = find_suspended(world, reported)};
+    struct search search = {world, reported, .suspended = world->diagnosis.suspended & reported};
     search.reached[waiter->rank] = 1;
     while (widen(&search)) {
     }

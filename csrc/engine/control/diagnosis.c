@@ -53,10 +53,9 @@ static void pass_on(struct jaccl_wire *wire, const struct jaccl_report *report) 
     }
 }
 
-// Tells whether the reports so far settle what the failure is.
-static bool exchange_reports(struct jaccl_world *world, const struct jaccl_tick *tick,
-                             struct jaccl_failure *failure) {
-    JACCL_ASSERT(jaccl_world_is_locked(world) && jaccl_world_health(world) != JACCL_HEALTHY);
+void jaccl_diagnosis_continue(struct jaccl_world *world, const struct jaccl_tick *tick) {
+    JACCL_ASSERT(jaccl_world_health(world) != JACCL_HEALTHY);
+    jaccl_world_lock(world);
     struct jaccl_diagnosis *diagnosis = &world->diagnosis;
     if (diagnosis->passed_on == 0) {
         write_own_report(world, tick);
@@ -74,17 +73,11 @@ static bool exchange_reports(struct jaccl_world *world, const struct jaccl_tick 
     // Only a silent rank's neighbours know its last call, so the others let them speak first.
     bool has_silent_neighbour = (world->wires[0].neighbours & ~reported) != 0;
     bool final = diagnosis->elapsed_ns >= GRACE_NS + (has_silent_neighbour ? 0 : GRACE_NS / 4);
-    jaccl_lock_take(&world->map_lock);
-    bool is_settled = jaccl_blame(world, reported, final, failure);
-    jaccl_lock_release(&world->map_lock);
-    return is_settled;
-}
-
-void jaccl_diagnosis_continue(struct jaccl_world *world, const struct jaccl_tick *tick) {
     struct jaccl_failure failure = {0};
-    jaccl_world_lock(world);
-    if (exchange_reports(world, tick, &failure)) {
+    jaccl_lock_take(&world->map_lock);
+    if (jaccl_blame(world, reported, final, &failure)) {
         jaccl_world_adopt_failure(world, &failure);
     }
+    jaccl_lock_release(&world->map_lock);
     jaccl_world_unlock(world);
 }

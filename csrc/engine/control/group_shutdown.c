@@ -30,8 +30,13 @@ static void tell_members(const struct jaccl_group *group, struct jaccl_wire *wir
     }
 }
 
+// Ends a closed group that has no calls left, and otherwise leaves that to the watchdog.
 static void finish(struct jaccl_group *group) {
     struct jaccl_world *world = group->world;
+    if (has_calls(group)) {
+        atomic_store(&world->groups_closing, true);
+        return;
+    }
     jaccl_group_unlist(group);
     if (jaccl_world_health(world) == JACCL_HEALTHY && !atomic_load(&world->leaving)) {
         for (unsigned index = 0; index < world->wire_count; index++) {
@@ -44,32 +49,26 @@ void jaccl_group_shut_down(struct jaccl_group *group) {
     struct jaccl_world *world = group->world;
     jaccl_world_lock(world);
     atomic_store(&group->closed, true);
-    if (group->listed && has_calls(group)) {
-        atomic_store(&world->groups_closing, true);
-        for (unsigned index = 0; index < world->wire_count; index++) {
-            jaccl_wire_wake_parts(&world->wires[index]);
-        }
-    } else if (group->listed) {
+    if (group->listed) {
         finish(group);
+    }
+    for (unsigned index = 0; group->listed && index < world->wire_count; index++) {
+        jaccl_wire_wake_parts(&world->wires[index]); // Its receives end at their next turn.
     }
     jaccl_world_unlock(world);
 }
 
 void jaccl_groups_sweep(struct jaccl_world *world, bool all) {
     jaccl_world_lock(world);
-    bool closing = false;
+    atomic_store(&world->groups_closing, false);
     for (unsigned bucket = 0; bucket < JACCL_GROUP_BUCKETS; bucket++) {
         struct jaccl_group *next = NULL;
         for (struct jaccl_group *group = world->groups[bucket]; group != NULL; group = next) {
             next = group->next;
-            bool closed = atomic_load(&group->closed);
-            if (all || (closed && !has_calls(group))) {
+            if (all || atomic_load(&group->closed)) {
                 finish(group);
-            } else {
-                closing = closing || closed;
             }
         }
     }
-    atomic_store(&world->groups_closing, closing);
     jaccl_world_unlock(world);
 }

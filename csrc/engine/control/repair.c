@@ -34,7 +34,7 @@ static void tell_attempt(struct jaccl_wire *wire, const struct jaccl_endpoint *e
     header = jaccl_packet_header(endpoint, header);
     jaccl_packet_pass(wire, &header, own);
     jaccl_lock_take(&world->map_lock);
-    (void)jaccl_wire_mail(&world->wires[world->wire_count], header.destination, &header, own);
+    jaccl_wire_mail(&world->wires[world->wire_count], header.destination, &header, own);
     jaccl_lock_release(&world->map_lock);
 }
 

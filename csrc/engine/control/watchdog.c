@@ -34,7 +34,6 @@ struct watchdog {
     uint64_t heard_at_ns[JACCL_MAX_RANKS]; // Some link last heard from each peer then.
     uint64_t packets;
     uint64_t packet_at_ns;
-    bool has_detours;
 };
 
 // The links
@@ -102,9 +101,7 @@ static void tend_links(struct watchdog *watchdog, struct jaccl_wire *wire) {
         }
     }
     jaccl_wire_flush(wire);
-    uint64_t stopped = has_failed ? 0 : wire->neighbours & ~wire->working;
-    watchdog->has_detours = watchdog->has_detours || (stopped & wire->routed) != 0;
-    while (stopped != 0) {
+    for (uint64_t stopped = wire->neighbours & ~wire->working; stopped != 0 && !has_failed;) {
         jaccl_cable_repair(wire, &wire->endpoints[jaccl_ranks_pop(&stopped)], tick);
     }
 }
@@ -216,14 +213,12 @@ static void begin_tick(struct watchdog *watchdog) {
     tick->view = jaccl_world_view(watchdog->world);
     tick->moved = tick->has_calls = tick->has_timed_calls = tick->is_repairing = false;
     tick->lasting_waits = 0;
-    watchdog->has_detours =
-        watchdog->world->uncabled != 0 || (tick->view.faults > 0 && tick->view.relays);
 }
 
 static void time_alertness(struct watchdog *watchdog) {
     struct jaccl_world *world = watchdog->world;
     uint64_t packets = atomic_load_explicit(&world->packets, memory_order_relaxed);
-    if (packets != watchdog->packets || watchdog->has_detours) {
+    if (packets != watchdog->packets || watchdog->tick.view.has_detours || world->uncabled != 0) {
         watchdog->packets = packets;
         watchdog->packet_at_ns = watchdog->tick.now_ns;
         jaccl_world_become_alert(world);

@@ -5,19 +5,17 @@ enum {
     MOST_NOTICES = 256,
 };
 
-bool jaccl_wire_mail(struct jaccl_wire *wire, unsigned hop, const struct jaccl_header *header,
+void jaccl_wire_mail(struct jaccl_wire *wire, unsigned hop, const struct jaccl_header *header,
                      const void *payload) {
     JACCL_CHECK(jaccl_lock_is_held(&wire->world->map_lock));
     if (!jaccl_queue_add_copy(&wire->mail, header, payload)) {
         jaccl_world_fail_for_memory(wire->world);
-        return false;
+        return;
     }
     wire->mail.last->hop = hop;
-    return !atomic_exchange(&wire->has_mail, true);
-}
-
-void jaccl_wire_ring(struct jaccl_wire *wire) {
-    jaccl_event_signal(wire->is_served ? &wire->event : &wire->world->event);
+    if (!atomic_exchange(&wire->has_mail, true)) {
+        jaccl_event_signal(wire->is_served ? &wire->event : &wire->world->event);
+    }
 }
 
 void jaccl_world_tell(struct jaccl_world *world, const struct jaccl_news *news) {
@@ -25,12 +23,9 @@ void jaccl_world_tell(struct jaccl_world *world, const struct jaccl_news *news) 
     jaccl_lock_take(&world->map_lock);
     bool is_new = jaccl_map_learn(&world->map, news);
     for (unsigned index = 0; is_new && index <= world->wire_count; index++) {
-        (void)jaccl_wire_mail(&world->wires[index], world->rank, &header, news);
+        jaccl_wire_mail(&world->wires[index], world->rank, &header, news);
     }
     jaccl_lock_release(&world->map_lock);
-    for (unsigned index = 0; is_new && index <= world->wire_count; index++) {
-        jaccl_wire_ring(&world->wires[index]);
-    }
     if (is_new) {
         jaccl_event_signal(&world->event);
     }

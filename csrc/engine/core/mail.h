@@ -16,10 +16,9 @@ void jaccl_world_tell_departure(struct jaccl_world *world, unsigned rank,
                                 enum jaccl_departure departure);
 
 // Leaves a copy of a frame for a wire. A packet goes on to `hop`, which may be this rank. It needs
-// the map's lock, and the caller calls jaccl_wire_ring if it gives true, once that lock is free.
-bool jaccl_wire_mail(struct jaccl_wire *wire, unsigned hop, const struct jaccl_header *header,
+// the map's lock, and wakes a thread to read the mail.
+void jaccl_wire_mail(struct jaccl_wire *wire, unsigned hop, const struct jaccl_header *header,
                      const void *payload);
-void jaccl_wire_ring(struct jaccl_wire *wire);
 
 // These take the map's lock themselves.
 struct jaccl_view jaccl_world_view(struct jaccl_world *world);

@@ -63,12 +63,14 @@ static void find_paths(struct jaccl_map *map) {
     uint64_t cables[JACCL_MAX_RANKS] = {0};
     uint64_t hopes[JACCL_MAX_RANKS] = {0};
     view->faults = 0;
+    view->has_detours = false;
     for (unsigned wire = 0; wire <= map->wire_count; wire++) {
         for (unsigned rank = 0; rank < map->size; rank++) {
             cables[rank] |= wire < map->wire_count ? map->working[wire][rank] : 0;
             hopes[rank] |= map->working[wire][rank] & ~view->gone;
             uint64_t failed = map->cabled[wire][rank] & ~map->working[wire][rank];
             view->faults += (unsigned)__builtin_popcountll(failed & jaccl_ranks_below(rank));
+            view->has_detours |= failed != 0 && rank == map->rank && wire < map->wire_count;
         }
     }
     view->reachable = jaccl_ranks_reached(hopes, map->rank) | jaccl_rank_bit(map->rank);
@@ -93,6 +95,7 @@ static void find_paths(struct jaccl_map *map) {
         }
     }
     view->relays = (relays & jaccl_rank_bit(map->rank)) != 0;
+    view->has_detours |= view->faults > 0 && view->relays;
 }
 
 void jaccl_map_init(struct jaccl_map *map) {

@@ -57,6 +57,7 @@ struct jaccl_view {
     uint64_t reachable;
     uint64_t hopeful; // These will be reachable if every repair succeeds.
     bool relays;      // A path between two ranks that have not left passes through this one.
+    bool has_detours; // A cable has failed, and this rank is one of its ends or a relay.
     unsigned faults;  // This many cables do not work.
 };
 

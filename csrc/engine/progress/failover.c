@@ -191,9 +191,6 @@ static void read_mail(struct jaccl_wire *wire) {
         wire->generation = view.generation;
         jaccl_wire_note_ended(wire, view.left);
         send_again(wire, view.left);
-        if (view.faults > 0 && (view.relays || (wire->routed & wire->neighbours) != 0)) {
-            jaccl_world_become_alert(world);
-        }
     }
 }
 

@@ -219,11 +219,11 @@ void jaccl_packet_pass(struct jaccl_wire *wire, const struct jaccl_header *heade
     }
     // A packet must not overtake the news in this wire's own mail.
     bool goes_now = onward == wire && wire->mail.first == NULL;
-    bool rings = onward != NULL && !goes_now && jaccl_wire_mail(onward, hop, header, payload);
+    if (onward != NULL && !goes_now) {
+        jaccl_wire_mail(onward, hop, header, payload);
+    }
     jaccl_lock_release(&world->map_lock);
     if (goes_now) {
         jaccl_packet_dispatch(wire, hop, header, payload);
-    } else if (rings) {
-        jaccl_wire_ring(onward);
     }
 }

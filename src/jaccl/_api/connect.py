@@ -293,7 +293,7 @@ def _start(group: Group, name: str, bootstrap: Bootstrap, cross: dict[int, socke
         for peer, connection in (control | cross).items():
             label = f"the connection between ranks {world.rank()} and {peer}"
             link = _native.tcp_link(connection.detach(), peer, label)
-            world.add_control_link(link)
+            world.add_link(NETWORK_WIRE, link)
     lifetime.track(world)
     reporting.watch(world, name)
     world.start()

@@ -153,7 +153,7 @@ static void add_links(struct jaccl_world *world) {
         if (control_descriptors[rank][peer] != 0) {
             struct jaccl_link *link =
                 jaccl_tcp_open(control_descriptors[rank][peer], peer, "the control connection");
-            require(jaccl_world_add_control_link(world, link, &error), &error);
+            require(jaccl_world_add_link(world, JACCL_CONTROL_WIRE, link, &error), &error);
         }
     }
 }
