@@ -1,14 +1,17 @@
 """`jaccl discover --apply`, on made-up Macs whose sudo only records what it is asked."""
 
 import io
+import os
 import shlex
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 from support.macs import cluster, install_ssh, write_script
 from support.sshd import Network
 
 from jaccl._cli import discover, main
+from jaccl._discovery import applying
 
 LINE = {(0, 1): 1, (1, 2): 1}
 # It writes one word a line, and then the Mac becomes its later self if there is one.
@@ -101,3 +104,14 @@ def test_only_the_cable_that_ssh_came_in_by_is_held_back(apply, tmp_path, monkey
         f"jaccl {macs[2].ports[0].far.interface}"
     }
     assert "mac2: nothing was run" in output
+
+
+def test_an_ssh_that_will_not_end_is_killed(tmp_path, monkeypatch):
+    stubborn = ["sh", "-c", 'trap "" TERM; echo $$ > "$0"; exec sleep 600', tmp_path / "id"]
+    monkeypatch.setattr(applying.asking, "ssh_command", lambda *_, terminal: stubborn)
+    monkeypatch.setattr(applying, "_SECONDS", 1)
+    monkeypatch.setattr(applying, "_EXIT_SECONDS", 0.1)
+    mac = SimpleNamespace(name="left", bridges=dict, interfaces={})
+    assert applying.run(mac, []) == "its commands did not end in 1 s"
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((tmp_path / "id").read_text()), 0)

@@ -60,6 +60,25 @@ def test_a_script_needs_a_main_guard_only_once_mlx_is_loaded(tmp_path):
     assert "__main__" in output.splitlines()[-1]
 
 
+HANGING_SCRIPT = """
+import time
+import mlx.core
+from jaccl import testing
+
+if __name__ != "__main__":
+    time.sleep(600)
+testing._processes._LOADING_SECONDS = 0.5
+testing.run(print, 1, processes=True)
+"""
+
+
+def test_a_spawned_rank_whose_imports_hang_is_given_up_on(tmp_path):
+    needs.module("mlx.core")
+    (tmp_path / "script.py").write_text(HANGING_SCRIPT)
+    output = launching.launch([sys.executable, tmp_path / "script.py"], succeeds=False)
+    assert "PeerTimeoutError: rank 0 did not import the file with fn in 0.5 s" in output
+
+
 TORCH_SCRIPT = """
 import pytest, torch, torch.distributed as dist
 import jaccl, jaccl.torch

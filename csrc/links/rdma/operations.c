@@ -75,9 +75,10 @@ static void poll_device(struct jaccl_rdma_link *rdma) {
         jaccl_rdma_post_released(rdma, 1);
         // The monitor sets `down` first, so a pull is never taken for a broken queue pair.
         if (atomic_load(&rdma->monitor.found_error) && jaccl_rdma_is_usable(rdma)) {
-            jaccl_rdma_fail(rdma, JACCL_BROKEN_QUEUE_PAIR,
-                            "failed: the driver has put a queue pair in its error state. If this "
-                            "recurs, restart the host");
+            jaccl_rdma_fail(
+                rdma, JACCL_BROKEN_QUEUE_PAIR,
+                "failed: the driver has put a queue pair in its error state. Unless the "
+                "cable was just replugged, restart the host if this recurs");
         }
     }
     jaccl_rdma_send_empty_frames(rdma);

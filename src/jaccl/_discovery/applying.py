@@ -3,6 +3,7 @@
 import shlex
 import subprocess
 from collections.abc import Sequence
+from contextlib import suppress
 
 from jaccl._discovery import asking
 from jaccl._discovery.macs import Mac
@@ -13,6 +14,7 @@ _Place = tuple[int, str]
 
 # This is mostly time for the user to type a password.
 _SECONDS = 600.0
+_EXIT_SECONDS = 5.0
 _CAME_IN_BY_A_CHANGE = 93
 
 
@@ -41,6 +43,9 @@ def run(mac: Mac, changes: Sequence[Change]) -> str | None:
     finally:
         # Unlike SIGKILL, this lets ssh put the terminal right.
         process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_EXIT_SECONDS)
+        process.kill()
         process.wait()
     if status == _CAME_IN_BY_A_CHANGE:
         return "nothing was run, since this time ssh came in by an interface that was to change"

@@ -21,7 +21,7 @@ from typing import Any
 
 from jaccl._api import default
 from jaccl._api.group import Group
-from jaccl._errors import ConfigError, PeerLostError
+from jaccl._errors import ConfigError, PeerLostError, PeerTimeoutError
 from jaccl._fabric import Fabric
 from jaccl.testing import _shipping
 from jaccl.testing._rank import Outcome, Rank
@@ -29,6 +29,7 @@ from jaccl.testing._threads import overstayed
 
 _POLL_SECONDS = 0.05
 _EXIT_SECONDS = 5.0
+_LOADING_SECONDS = 600.0
 _NO_MAIN_GUARD = (
     "Once MLX is loaded, the ranks are fresh processes that import the file with fn. A script must "
     'define fn outside `if __name__ == "__main__":`, and call jaccl.testing.run inside'
@@ -113,9 +114,12 @@ def _spawn(
     memory = None if fabric is None else stack.enter_context(Connection(os.dup(fabric)))
     for rank in ranks:
         started.append(_start("spawn", _load_and_work, rank, [variables, packed, memory], stack))
+    deadline = time.monotonic() + _LOADING_SECONDS
     for index, (process, pipe) in enumerate(started):
         while process.is_alive() and not pipe.poll(_POLL_SECONDS):
-            pass
+            if time.monotonic() > deadline:
+                message = f"rank {index} did not import the file with fn in {_LOADING_SECONDS:g} s"
+                raise PeerTimeoutError(message, [index])
         if error := _collect(index, process, pipe).error:
             error.add_note(f"Rank {index} could not start. {_NO_MAIN_GUARD}.")
             raise error
