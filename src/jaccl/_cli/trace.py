@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +39,9 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.output is not None:
         events = ",\n".join(map(json.dumps, timeline.chrome_events(traces)))
         try:
-            arguments.output.write_text(f'{{"traceEvents":[\n{events}\n]}}\n')
+            # It shows all that the traces do, so it is as private as they are.
+            with open(arguments.output, "w", opener=partial(os.open, mode=0o600)) as file:
+                file.write(f'{{"traceEvents":[\n{events}\n]}}\n')
         except OSError as error:
             raise Error(f"{arguments.output} cannot be written: {error.strerror}") from None
     summary = summarise(traces)
