@@ -71,7 +71,7 @@ struct jaccl_expected_frame {
     void *place;
 };
 
-// An attempt to renew a link goes through these in order. A step that fails leads to the first.
+// An attempt to renew a link goes through these in order, or to JACCL_RESTING if a step fails.
 enum jaccl_repair_stage {
     JACCL_RESTING,
     JACCL_OPENING,
@@ -132,7 +132,7 @@ struct jaccl_link_operations {
     void (*renew)(struct jaccl_link *link, struct jaccl_attempt *own,
                   const struct jaccl_attempt *heard);
 
-    // Once all is recalled, gives false if the cable was last found to be out, and looks again.
+    // Gives false if the cable was last found out, and looks again. Recall everything before this.
     bool (*is_plugged)(struct jaccl_link *link);
 };
 

@@ -52,9 +52,19 @@ def test_the_straggler_of_a_ring_is_the_slow_rank_and_not_its_neighbour(folder, 
     assert summarise(folder) == summary
 
 
-def test_only_the_owner_can_read_a_trace(folder):
+def test_only_the_owner_can_read_a_trace(folder, summarise):
     ranks.run(lambda world: world.barrier(), transport="shm")
-    assert [path.stat().st_mode & 0o777 for path in folder.iterdir()] == [0o600] * 2
+    summarise(folder, "-o", folder / "ranks.json")
+    assert [path.stat().st_mode & 0o777 for path in folder.iterdir()] == [0o600] * 3
+
+
+def test_a_long_wait_is_not_cut_up_each_time_that_python_looks_for_signals(folder):
+    def rank(world):
+        time.sleep(world.rank())
+        world.barrier()
+
+    ranks.run(rank, transport="shm")
+    assert 1 <= len(json.loads(min(folder.iterdir()).read_text())["waits"]) <= 8
 
 
 def test_a_receive_that_was_started_early_does_not_excuse_a_slow_rank(folder, summarise):

@@ -58,33 +58,35 @@ static void survey_link(struct survey *survey, struct jaccl_endpoint *endpoint,
     uint64_t staying = peer & ~tick->view.left;
     bool has_sent = endpoint->traffic.frames_sent > 0;
     bool is_leaving = (atomic_load(&world->goodbyes) & peer) != 0;
+    uint64_t stage_ns = tick->now_ns - shutdown->since_ns;
     // A route that has carried none of this rank's data needs no goodbye, since news will do.
-    if (shutdown->stage == JACCL_SAYING_GOODBYE && tick->failed_at_ns == 0 && staying != 0 &&
-        (direct != NULL || has_sent) && !endpoint->sent_goodbye) {
+    if (shutdown->stage == JACCL_SAYING_GOODBYE && jaccl_world_health(world) == JACCL_HEALTHY &&
+        staying != 0 && (direct != NULL || has_sent) && !endpoint->sent_goodbye) {
         endpoint->sent_goodbye = true;
         jaccl_endpoint_post(wire, endpoint, &(struct jaccl_header){.kind = JACCL_FRAME_GOODBYE},
                             NULL);
     }
-    // Only a thorough pump tells whether a socket still holds bytes that closing it could lose.
-    // What has left a direct link lies in the peer's memory, even if the peer is suspended.
-    bool holds_output = jaccl_endpoint_works(endpoint) && !jaccl_direct_flush(wire, endpoint, true);
+    // Only a thorough pump shows the bytes that a socket holds, but it is too dear for every tick.
+    bool is_ending = tick->failed_at_ns != 0 || shutdown->stage == JACCL_FLUSHING ||
+                     stage_ns >= world->silence_ns;
+    bool holds_output =
+        jaccl_endpoint_works(endpoint) && !jaccl_direct_flush(wire, endpoint, is_ending);
     bool is_unconfirmed = has_unconfirmed_data(endpoint);
     survey->unconfirmed |= is_unconfirmed && !is_leaving ? peer : 0;
 
-    // A peer that is leaving too uses nothing more, and a control connection may be silent for
-    // good.
-    bool is_excused = (is_leaving || !jaccl_wire_carries_data(wire)) &&
-                      tick->now_ns - shutdown->since_ns >= LINGER_NS;
+    // A peer that is leaving too uses nothing more, and a control connection may never answer.
+    bool is_excused = (is_leaving || !jaccl_wire_carries_data(wire)) && stage_ns >= LINGER_NS;
     if (endpoint->sent_goodbye && !endpoint->has_goodbye_answer && !is_excused) {
         survey->unanswered |= staying;
+        // What has left a direct link lies in the peer's memory, even if the peer is suspended.
         survey->deprived |= is_unconfirmed || (holds_output && has_sent) ? staying : 0;
     }
     if (!jaccl_endpoint_works(endpoint)) {
         return;
     }
-    // While a peer's cable is being rebuilt, only its control connection can bring keep-alives. A
-    // call that waits for that rank has a shorter limit than this, since its error says more.
+    // While a peer's cable is being rebuilt, only its control connection can bring keep-alives.
     bool should_hear = wire->index == 0 || (tick->view.reachable & peer) == 0;
+    // The limit is doubled so that a call which waits for that rank fails first, and says more.
     survey->frozen |= should_hear && endpoint->silent_ns / 2 >= world->silence_ns ? staying : 0;
 
     // On a cable, a send's completion is no delivery. The end of a socket needs no such care.
@@ -190,15 +192,14 @@ static bool pass_on_failure(struct jaccl_world *world, struct survey survey,
 bool jaccl_shutdown_continue(struct jaccl_world *world, struct jaccl_shutdown *shutdown,
                              const struct jaccl_tick *tick) {
     JACCL_ASSERT(atomic_load(&world->leaving));
-    shutdown->since_ns = tick->moved ? tick->now_ns : shutdown->since_ns;
+    shutdown->since_ns = tick->moved || shutdown->since_ns == 0 ? tick->now_ns : shutdown->since_ns;
     uint64_t stage_ns = tick->now_ns - shutdown->since_ns;
     struct survey survey = survey_links(world, shutdown, tick);
     enum jaccl_stage stage = shutdown->stage;
-    if (stage != JACCL_RUNNING && jaccl_world_health(world) != JACCL_HEALTHY) {
+    if (jaccl_world_health(world) != JACCL_HEALTHY) {
         return tick->failed_at_ns != 0 && !tick->has_calls && pass_on_failure(world, survey, tick);
     }
-    if (stage == JACCL_RUNNING ||
-        (stage == JACCL_FINISHING_CALLS && finish_calls(world, tick, stage_ns)) ||
+    if ((stage == JACCL_FINISHING_CALLS && finish_calls(world, tick, stage_ns)) ||
         (stage == JACCL_SAYING_GOODBYE && say_goodbye(world, survey, &tick->view, stage_ns)) ||
         (stage == JACCL_RELAYING && finish_relaying(world, survey.frozen, &tick->view))) {
         *shutdown = (struct jaccl_shutdown){stage + 1, tick->now_ns};

@@ -10,7 +10,6 @@
 #include "engine/core/world.h"
 
 enum jaccl_stage {
-    JACCL_RUNNING,
     JACCL_FINISHING_CALLS,
     JACCL_SAYING_GOODBYE,
     JACCL_RELAYING,

@@ -261,7 +261,7 @@ static uint64_t tick_length_ns(const struct watchdog *watchdog) {
     uint64_t length_ns = TICK_NS;
     if (jaccl_world_health(watchdog->world) == JACCL_DIAGNOSING || watchdog->tick.is_repairing) {
         length_ns = TICK_NS / 10;
-    } else if (watchdog->shutdown.stage != JACCL_RUNNING) {
+    } else if (watchdog->shutdown.since_ns != 0) {
         length_ns = SHORTEST_TICK_NS + (watchdog->tick.now_ns - watchdog->shutdown.since_ns) / 4;
     }
     return length_ns < TICK_NS ? length_ns : TICK_NS;

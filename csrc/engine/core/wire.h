@@ -92,7 +92,7 @@ static inline bool jaccl_wire_has_output(const struct jaccl_wire *wire) {
            atomic_load_explicit(&wire->has_mail, memory_order_relaxed);
 }
 
-// Tells whether there is work that only the wire's thread will do.
+// Tells whether there is work that no caller is polling for.
 bool jaccl_wire_needs_thread(const struct jaccl_wire *wire);
 
 // Unlocks, and wakes the wire's thread if it is needed.

@@ -90,7 +90,7 @@ void jaccl_world_become_alert(struct jaccl_world *world) {
 
 bool jaccl_wire_needs_thread(const struct jaccl_wire *wire) {
     JACCL_CHECK(jaccl_wire_is_locked(wire));
-    // A caller that waits polls the first wire even after it has stopped spinning.
+    // This skips the parts whose callers poll the first wire, as they do even between sleeps.
     const struct jaccl_part *part = wire->parts;
     while (part != NULL && wire->index == 0 && atomic_load(&part->call->pollers) != 0) {
         part = part->next;

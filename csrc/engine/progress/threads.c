@@ -35,7 +35,7 @@ static void unblock_peers(struct jaccl_wire *wire) {
     }
 }
 
-// Tells whether anything moved.
+// Tells whether anything moved. A driver `spins` for many passes only if it polls no other wire.
 static bool take_turn(struct jaccl_wire *wire, const struct jaccl_call *call, uint64_t idle_ns,
                       bool spins) {
     JACCL_CHECK(jaccl_wire_is_locked(wire));
@@ -74,7 +74,7 @@ static void keep_core(const struct jaccl_world *world) {
 // A caller that starts
 
 // Leaves the wires that a caller was to poll to their threads, from `first` on.
-static void hand_over(const struct jaccl_call *call, unsigned first) {
+static void leave_wires(const struct jaccl_call *call, unsigned first) {
     for (unsigned index = first; index < call->polled_wires; index++) {
         struct jaccl_wire *wire = &call->group->world->wires[index];
         if (jaccl_wire_try_lock(wire)) {
@@ -99,7 +99,7 @@ enum jaccl_status jaccl_call_start(struct jaccl_call *call) {
     jaccl_wire_lock(wire);
     // A caller polls the wires of one call only, and may wait for this one before an earlier one.
     if (wire->part_count == 1) {
-        hand_over(wire->parts->call, 1);
+        leave_wires(wire->parts->call, 1);
     }
     enum jaccl_status status =
         jaccl_group_refuses_calls(call->group) ? JACCL_CLOSED : jaccl_call_queue(call);
@@ -154,7 +154,7 @@ static bool sleep_once(struct jaccl_call *call, uint64_t now_ns, uint64_t idle_n
     if (!jaccl_wire_has_spinner(world->wires) && poll_wires(call, 1, now_ns, idle_ns)) {
         return true;
     }
-    hand_over(call, 0);
+    leave_wires(call, 0);
     uint64_t sleep_ns = sleep_ns_after(idle_ns, atomic_fetch_add(&world->sleepers, 1) + 1);
     jaccl_event_await(&call->done, sleep_ns < left_ns ? sleep_ns : left_ns);
     atomic_fetch_sub(&world->sleepers, 1);
@@ -215,7 +215,7 @@ bool jaccl_call_wait(struct jaccl_call *call, uint64_t duration_ns) {
     atomic_store_explicit(&call->moved_at_ns, moved_at_ns, memory_order_relaxed);
     atomic_fetch_sub(&call->pollers, 1);
     (void)claim_spinning(world, caller, false);
-    hand_over(call, 0);
+    leave_wires(call, 0);
     return jaccl_call_done(call);
 }
 
@@ -236,7 +236,10 @@ static bool serve(struct jaccl_wire *wire, uint64_t now_ns, uint64_t idle_ns, bo
     if (!jaccl_wire_try_lock(wire)) {
         return true;
     }
-    jaccl_wire_count_wait(wire, now_ns, idle_ns);
+    // A caller that is only between two of its waits knows better since when it has been idle.
+    if (wire->index != 0 || wire->parts == NULL || !jaccl_call_is_awaited(wire->parts->call)) {
+        jaccl_wire_count_wait(wire, now_ns, idle_ns);
+    }
     *moved =
         (must_poll(wire) || jaccl_wire_needs_thread(wire)) && take_turn(wire, NULL, idle_ns, true);
     bool needed = must_poll(wire) || jaccl_wire_needs_thread(wire);

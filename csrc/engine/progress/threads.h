@@ -4,11 +4,11 @@
 // enough. A caller that waits polls the first wire until its call ends. The wire's own thread does
 // the rest: background calls, the other parts of a large call, and relaying.
 //
-// A waiting caller first spins, by default until nothing has moved for 2 ms, and meanwhile also
-// polls the other wires of a short call. Only one caller spins at a time, which is the latest to
-// come, and it drives for all. The others sleep for 20 us between polls, so that a pipeline stage
-// still wakes soon after its data comes. After 250 ms the sleeps grow, up to 5 ms. Whoever ends a
-// call wakes its sleepers.
+// A waiting caller first spins, by default until the wire has been idle for 2 ms. Meanwhile it also
+// polls its call's other wires, if the plan found that quicker than waking their threads. Only the
+// latest caller to come spins, and it drives for all. The others sleep for 20 us for each sleeper,
+// and then take its place or make one pass if it has stopped. After 250 ms the sleeps grow, up to
+// 5 ms. Whoever ends a call wakes its sleepers.
 //
 // No wait needs a deadline of its own, since the watchdog fails the world when one passes, and that
 // ends every call.

@@ -55,6 +55,22 @@ def test_closing_gives_up_on_a_call_that_blocks(call):
 
 
 @thorough
+def test_closing_during_a_long_send_asks_the_driver_no_more_than_usual():
+    fault = BlockCall(0, "query_port", nth=400, seconds=0.001)  # A second takes about 40.
+
+    def work(world):
+        fabric, data = default.current().fabric, np.ones(50_000_000, np.uint8)
+        if world.rank() == 0:
+            world.send(data, 1, async_op=True)
+        else:
+            world.recv_like(data, 0)
+        world.close()
+        return fabric.fired(fault)
+
+    assert testing.run(work, faults=[fault], bandwidth=5e7) == [False] * 2
+
+
+@thorough
 def test_an_abandoned_link_is_released_once_the_driver_answers():
     with emulated_pair(faults=[BlockCall(0, "dereg_mr", seconds=2)]) as (_, first, second):
         second.close()

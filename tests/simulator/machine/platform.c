@@ -92,27 +92,6 @@ void jaccl_lock_await(struct jaccl_lock *lock) {
     }
 }
 
-static struct jaccl_lock *lock_in(struct jaccl_mutex *mutex) {
-    return (struct jaccl_lock *)mutex;
-}
-
-bool jaccl_mutex_init(struct jaccl_mutex *mutex) {
-    *lock_in(mutex) = (struct jaccl_lock){0};
-    return true;
-}
-
-void jaccl_mutex_lock(struct jaccl_mutex *mutex) {
-    jaccl_lock_await(lock_in(mutex));
-}
-
-void jaccl_mutex_unlock(struct jaccl_mutex *mutex) {
-    jaccl_lock_release(lock_in(mutex));
-}
-
-void jaccl_mutex_destroy(struct jaccl_mutex *mutex) {
-    JACCL_ASSERT(lock_in(mutex)->holder == 0);
-}
-
 // Threads and processes
 
 bool jaccl_thread_start(pthread_t *thread, void *(*run)(void *), void *argument) {
