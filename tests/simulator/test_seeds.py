@@ -19,6 +19,11 @@ def test_thousands_of_seeds_pass_and_meet_every_error(make):
         assert f" {error}Error" in done.stdout
 
 
+def test_a_relay_that_freezes_after_its_report_is_blamed_for_the_reports_behind_it(simulate):
+    """The judge accepts only errors that name a rank at fault. This seed has such a relay."""
+    assert "1 seeds, 0 failed" in simulate("81692:81693")
+
+
 def test_the_digest_depends_on_the_seeds_and_not_on_who_ran_them(simulate):
     whole = digest(simulate("0:200", "--workers=1"))
     assert digest(simulate("0:200", "--workers=5")) == whole

@@ -56,6 +56,9 @@ static void follow(struct search *search, unsigned rank, const struct jaccl_call
     // The way back may lead through other relays.
     uint64_t silent = find_silent_relay(search, rank, peer);
     silent = silent != 0 ? silent : find_silent_relay(search, peer, rank);
+    if (silent == 0 && (search->reported & bit) == 0) {
+        silent = find_silent_relay(search, search->world->rank, peer); // Its report may be stuck.
+    }
     if (silent != 0) {
         search->silent |= silent;
         return;
@@ -183,7 +186,7 @@ static const struct jaccl_report *find_waiter(const struct jaccl_world *world, u
     return NULL;
 }
 
-bool jaccl_blame(const struct jaccl_world *world, uint64_t reported, bool final,
+bool jaccl_blame(const struct jaccl_world *world, uint64_t reported, uint64_t quiet, bool final,
                  struct jaccl_failure *failure) {
     JACCL_ASSERT(jaccl_world_is_locked(world) && jaccl_lock_is_held(&world->map_lock));
     if (find_mismatch(world, reported, failure)) {
@@ -199,7 +202,8 @@ bool jaccl_blame(const struct jaccl_world *world, uint64_t reported, bool final,
         jaccl_failure_set(failure, JACCL_MISMATCH, 0, "ranks disagree on the order of their calls");
         return final;
     }
-    struct search search = {world, reported, .suspended = world->diagnosis.suspended & reported};
+    struct search search = {world, reported & ~quiet,
+                            .suspended = world->diagnosis.suspended & reported};
     search.reached[waiter->rank] = 1;
     while (widen(&search)) {
     }

@@ -5,8 +5,9 @@
 
 #include "engine/core/world.h"
 
-// Fills in `failure` if the reports so far settle it, which with `final` they must.
-bool jaccl_blame(const struct jaccl_world *world, uint64_t reported, bool final,
+// Fills in `failure` if the reports so far settle it, which with `final` they must. A rank
+// that is `quiet` may have reported, but does not answer now.
+bool jaccl_blame(const struct jaccl_world *world, uint64_t reported, uint64_t quiet, bool final,
                  struct jaccl_failure *failure);
 
 #endif

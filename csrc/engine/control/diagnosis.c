@@ -71,11 +71,11 @@ void jaccl_diagnosis_continue(struct jaccl_world *world, const struct jaccl_tick
     diagnosis->passed_on = reported;
 
     // Only a silent rank's neighbours know its last call, so the others let them speak first.
-    bool has_silent_neighbour = (world->wires[0].neighbours & ~reported) != 0;
+    bool has_silent_neighbour = (world->wires[0].neighbours & (~reported | tick->quiet)) != 0;
     bool final = diagnosis->elapsed_ns >= GRACE_NS + (has_silent_neighbour ? 0 : GRACE_NS / 4);
     struct jaccl_failure failure = {0};
     jaccl_lock_take(&world->map_lock);
-    if (jaccl_blame(world, reported, final, &failure)) {
+    if (jaccl_blame(world, reported, tick->quiet, final, &failure)) {
         jaccl_world_adopt_failure(world, &failure);
     }
     jaccl_lock_release(&world->map_lock);

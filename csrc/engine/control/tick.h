@@ -21,6 +21,7 @@ struct jaccl_tick {
     bool has_timed_calls;   // Some call is using up a timeout that is not for ever.
     bool moved;             // Some call has made progress since the last tick.
     uint64_t lasting_waits; // These ranks have kept some call waiting for the world's timeout.
+    uint64_t quiet;         // No link has heard from these neighbours for a second.
 };
 
 #endif

@@ -41,7 +41,7 @@ struct watchdog {
 // A link finds most of its own faults, but not a silence both ways, which a frozen peer shows too.
 static void time_silence(struct watchdog *watchdog, struct jaccl_wire *wire, unsigned peer) {
     struct jaccl_endpoint *endpoint = &wire->endpoints[peer];
-    const struct jaccl_tick *tick = &watchdog->tick;
+    struct jaccl_tick *tick = &watchdog->tick;
     uint64_t period_ns = watchdog->keep_alive_every_ns;
     if (endpoint->heard) {
         endpoint->heard = false;
@@ -50,7 +50,9 @@ static void time_silence(struct watchdog *watchdog, struct jaccl_wire *wire, uns
         return;
     }
     endpoint->silent_ns += tick->elapsed_ns;
-    bool is_running = tick->now_ns - watchdog->heard_at_ns[peer] < 2 * period_ns + TICK_NS;
+    uint64_t quiet_ns = tick->now_ns - watchdog->heard_at_ns[peer];
+    tick->quiet |= quiet_ns >= JACCL_SECOND ? wire->neighbours & jaccl_rank_bit(peer) : 0;
+    bool is_running = quiet_ns < 2 * period_ns + TICK_NS;
     endpoint->silent_alone_ns = is_running ? endpoint->silent_alone_ns + tick->elapsed_ns : 0;
     if (endpoint->silent_alone_ns < MOST_MISSED_KEEP_ALIVES * (period_ns + TICK_NS) ||
         !jaccl_wire_carries_data(wire) ||
@@ -212,7 +214,7 @@ static void begin_tick(struct watchdog *watchdog) {
     }
     tick->view = jaccl_world_view(watchdog->world);
     tick->moved = tick->has_calls = tick->has_timed_calls = tick->is_repairing = false;
-    tick->lasting_waits = 0;
+    tick->lasting_waits = tick->quiet = 0;
 }
 
 static void time_alertness(struct watchdog *watchdog) {

@@ -62,7 +62,7 @@ struct jaccl_call {
     bool bypass_cache;
     bool from_any;
     // A message has the world rank of its other end here. A probe or a receive has JACCL_ANY_PEER
-    // until it has been matched with a sender (progress/probe.h).
+    // until it has been matched with a sender (progress/messages.c).
     uint8_t peer;
 
     // An uneven all-to-all starts with a call that gathers every rank's offsets. Until that has

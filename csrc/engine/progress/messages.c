@@ -1,7 +1,6 @@
 #include "engine/progress/messages.h"
 
 #include "engine/progress/arrivals.h"
-#include "engine/progress/probe.h"
 #include "engine/progress/receiving.h"
 #include "engine/progress/sending.h"
 #include "engine/schedules/flow.h"
@@ -56,6 +55,56 @@ static enum jaccl_turn advance_receive(struct jaccl_wire *wire, struct jaccl_par
     return part->phase == JACCL_NOT_BEGUN && part->mailbox->early.first == NULL ? JACCL_IDLE : turn;
 }
 
+// A probe ends when some sender's next message has begun to arrive and no receive has claimed it.
+// It picks the sender that a probe picked longest ago, so none is starved, and leaves that group
+// rank in the pattern's `root`. A receive from any rank starts in the same way.
+static enum jaccl_turn advance_probe(struct jaccl_wire *wire, struct jaccl_part *part) {
+    struct jaccl_call *call = part->call;
+    struct jaccl_group *group = call->group;
+    JACCL_CHECK(wire->index == 0);
+    if (call->pattern.operation == JACCL_RECEIVE && !call->from_any) {
+        return JACCL_FINISHED; // It was only waiting for its place in the order.
+    }
+    struct jaccl_mailbox *chosen = NULL;
+    unsigned leaver = JACCL_ANY_PEER;
+    enum jaccl_turn turn = JACCL_IDLE;
+    jaccl_wire_drain(wire);
+    part->waits_for = 0;
+    for (unsigned rank = 0; rank < group->layout.size; rank++) {
+        unsigned peer = group->members[rank];
+        if (rank == group->layout.rank || (!call->from_any && call->peer != peer)) {
+            continue;
+        }
+        struct jaccl_mailbox *mailbox =
+            jaccl_mailbox_find(&group->wires[0].mailboxes, peer, call->header.signature.tag);
+        bool arrived = mailbox != NULL && mailbox->early.first != NULL;
+        if (!arrived && jaccl_peer_has_left(wire, call, peer) &&
+            wire->endpoints[peer].payload == NULL) {
+            // One that went without a goodbye on this link is the likelier cause.
+            if (leaver == JACCL_ANY_PEER || !wire->endpoints[peer].has_goodbye) {
+                leaver = peer;
+            }
+            continue;
+        }
+        part->waits_for |= jaccl_rank_bit(peer);
+        if (arrived ? !jaccl_stream_is_idle(&mailbox->streams[JACCL_RECEIVING])
+                    : jaccl_peer_has_left(wire, call, peer)) {
+            turn = JACCL_WAITS; // A receive is in the way, and its end may wake nobody.
+        } else if (arrived && (chosen == NULL || mailbox->probed_at < chosen->probed_at)) {
+            chosen = mailbox;
+            call->pattern.root = rank;
+        }
+    }
+    if (chosen != NULL) {
+        chosen->probed_at = ++group->probes;
+        return JACCL_FINISHED;
+    }
+    if (part->waits_for == 0) {
+        (void)jaccl_call_check_peer(wire, call, leaver);
+    }
+    return turn;
+}
+
 enum jaccl_turn jaccl_message_advance(struct jaccl_wire *wire, struct jaccl_part *part) {
     JACCL_CHECK(jaccl_wire_is_locked(wire) && part->oldest);
     const struct jaccl_call *call = part->call;
@@ -70,7 +119,7 @@ enum jaccl_turn jaccl_message_advance(struct jaccl_wire *wire, struct jaccl_part
         part->mailbox->ready[role] = part;
     }
     if (role == JACCL_PROBING || call->peer == JACCL_ANY_PEER) {
-        return jaccl_part_probe(wire, part);
+        return advance_probe(wire, part);
     }
     return role == JACCL_SENDING ? advance_send(wire, part) : advance_receive(wire, part);
 }

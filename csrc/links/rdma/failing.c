@@ -1,4 +1,5 @@
 // The ways in which the link fails, and the words for each.
+#include <errno.h>
 #include <inttypes.h>
 #include <stdarg.h>
 
@@ -45,9 +46,6 @@ bool jaccl_rdma_is_usable(struct jaccl_rdma_link *rdma) {
 }
 
 void jaccl_rdma_check(struct jaccl_rdma_link *rdma, const char *call, int code) {
-    enum {
-        BAD_ADDRESS = 14
-    };
     if (code == 0) {
         return;
     }
@@ -55,7 +53,7 @@ void jaccl_rdma_check(struct jaccl_rdma_link *rdma, const char *call, int code) 
         fail_as_pulled(rdma);
         return;
     }
-    bool unregistered = code == BAD_ADDRESS || code == -BAD_ADDRESS;
+    bool unregistered = code == EFAULT || code == -EFAULT;
     jaccl_rdma_fail(
         rdma, JACCL_BROKEN_QUEUE_PAIR, "failed: %s gave error %d. %s", call, code,
         unregistered
