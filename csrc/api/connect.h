@@ -16,7 +16,7 @@ enum jaccl_transport {
     JACCL_TRANSPORT_COUNT,
 };
 
-// docs/performance.md says where these come from.
+// docs/configuration.md says where these come from.
 extern const struct jaccl_tuning jaccl_default_tunings[JACCL_TRANSPORT_COUNT];
 
 #define JACCL_CONTROL_WIRE JACCL_MAX_WIRES
