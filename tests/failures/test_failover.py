@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -153,6 +154,33 @@ def test_closing_delivers_round_a_cable_that_is_pulled_meanwhile():
         world.close()
 
     ranks.run(work, 3, faults=[testing.WORST_CASE, testing.Unplug(0, 1, after=30)])
+
+
+def test_a_rank_that_closes_stays_for_a_pull_that_is_found_just_afterwards():
+    def attempt():
+        closed_at, found_at = [], []
+
+        def work(world):
+            world.barrier()
+            if world.rank() == 0:
+                closed_at.append(time.monotonic())
+            elif world.rank() == 1:
+                eventually(lambda: bool(closed_at) and time.monotonic() > closed_at[0] + 0.08)
+                testing.unplug(1, 2)
+                world.send(7, 2)
+                world.recv_like(0, 2)
+            else:
+                try:
+                    world.send(world.recv_like(0, 1), 1)
+                finally:
+                    found_at.append(time.monotonic())
+            world.close()
+
+        errors = testing.run(work, 3, faults=[testing.WORST_CASE], return_exceptions=True)
+        # It stays for 0.2 s, so an attempt that a busy machine has delayed for longer shows nothing.
+        return errors if found_at[0] < closed_at[0] + 0.2 else None
+
+    assert eventually(attempt) == [None] * 3
 
 
 def test_a_world_with_a_detour_shrinks_to_the_cables_that_work():

@@ -161,20 +161,23 @@ static bool say_goodbye(struct jaccl_world *world, struct survey survey,
     return false;
 }
 
-// A rank that is cut off until a repair may then need this one.
 static bool finish_relaying(struct jaccl_world *world, uint64_t frozen,
-                            const struct jaccl_view *view) {
+                            const struct jaccl_view *view, uint64_t stage_ns) {
+    // A rank that is cut off until a repair may then need this one.
     bool is_needed = view->relays || (view->hopeful & ~view->reachable & ~view->left) != 0;
-    if (!is_needed) {
+    // So may two that stay, if their cable has just been pulled and they have yet to find that.
+    bool stays = is_needed || (world->direct_path == JACCL_PATH_CABLE && stage_ns < LINGER_NS &&
+                               __builtin_popcountll(view->hopeful & ~view->left) >= 2);
+    if (!stays) {
         jaccl_world_tell_departure(world, world->rank, JACCL_GONE);
-    } else if (frozen != 0) {
+    } else if (is_needed && frozen != 0) {
         jaccl_world_fail(
             world, JACCL_PEER_TIMEOUT, frozen,
             "rank %u has closed its group and is only relaying, but hears nothing from "
             "%s, which may be suspended or gone",
             world->rank, jaccl_ranks_describe(frozen).text);
     }
-    return !is_needed;
+    return !stays;
 }
 
 static bool pass_on_failure(struct jaccl_world *world, struct survey survey,
@@ -201,7 +204,7 @@ bool jaccl_shutdown_continue(struct jaccl_world *world, struct jaccl_shutdown *s
     }
     if ((stage == JACCL_FINISHING_CALLS && finish_calls(world, tick, stage_ns)) ||
         (stage == JACCL_SAYING_GOODBYE && say_goodbye(world, survey, &tick->view, stage_ns)) ||
-        (stage == JACCL_RELAYING && finish_relaying(world, survey.frozen, &tick->view))) {
+        (stage == JACCL_RELAYING && finish_relaying(world, survey.frozen, &tick->view, stage_ns))) {
         *shutdown = (struct jaccl_shutdown){stage + 1, tick->now_ns};
     }
     return stage == JACCL_FLUSHING && (survey.unflushed == 0 || stage_ns >= LINGER_NS);

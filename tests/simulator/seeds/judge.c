@@ -71,7 +71,7 @@ static bool may_be_out(unsigned rank, unsigned peer, int cable) {
     return false;
 }
 
-// Tells whether there may be no way round between two ranks. One that has begun to leave is no way.
+// Tells whether there may be no way round between two ranks. One that may have gone is no way.
 static bool may_be_cut(uint64_t ends) {
     uint64_t rest = ends;
     uint64_t reached = jaccl_rank_bit(jaccl_ranks_pop(&rest));
@@ -278,7 +278,9 @@ void judge_repairs(double since) {
 }
 
 void judge_leaving(void) {
-    ranks_leaving |= jaccl_rank_bit(sim_host());
+    // A rank must stay as the way round a cable that was pulled before, even if nobody knew yet.
+    bool must_stay = faults.count == 1 && (has_struck(FAULT_UNPLUG) || has_struck(FAULT_REPLUG));
+    ranks_leaving |= must_stay ? 0 : jaccl_rank_bit(sim_host());
     last_left_at = sim_now();
 }
 
