@@ -177,7 +177,7 @@ def test_a_rank_that_closes_stays_for_a_pull_that_is_found_just_afterwards():
             world.close()
 
         errors = testing.run(work, 3, faults=[testing.WORST_CASE], return_exceptions=True)
-        # It stays for 0.2 s, so an attempt that a busy machine has delayed for longer shows nothing.
+        # It stays for 0.2 s, so an attempt that a busy machine delays for longer shows nothing.
         return errors if found_at[0] < closed_at[0] + 0.2 else None
 
     assert eventually(attempt) == [None] * 3

@@ -264,7 +264,8 @@ void jaccl_part_finish(struct jaccl_wire *wire, struct jaccl_part *part, enum ja
     }
     if (status != JACCL_OK) {
         atomic_store(&call->status, (int)status);
-        if (!jaccl_call_listens(call)) {
+        // A blocking call gives the failure to its caller, even if that thread has yet to run.
+        if (call->background && !jaccl_call_listens(call)) {
             atomic_store(&world->lost_a_call, true);
         }
     }

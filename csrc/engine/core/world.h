@@ -77,7 +77,7 @@ struct jaccl_world {
     struct jaccl_diagnosis diagnosis;
     atomic_flag failure_claimed;
     atomic_bool failure_shown;    // The program has seen the failure, or caused it.
-    atomic_bool lost_a_call;      // The failure has ended a send or a collective, or lost its data.
+    atomic_bool lost_a_call;      // The failure has ended a background call, or lost some data.
     atomic_bool delivered;        // All that this rank sent is known to have arrived.
     struct jaccl_failure failure; // It is fixed once the health is JACCL_FAILED.
 
