@@ -85,6 +85,7 @@ struct jaccl_world *jaccl_world_create(const struct jaccl_settings *settings,
                          : settings->transport == JACCL_SHM ? JACCL_PATH_MEMORY
                                                             : JACCL_PATH_NETWORK;
     world->tuning = jaccl_default_tunings[settings->transport];
+    world->tuning.budget_bytes = (size_t)64 * 1024 * 1024; // Every transport has the same.
     world->max_payload_bytes = (uint32_t)world->tuning.chunk_bytes;
     world->silence_ns = settings->timeout_ns;
     world->spin_ns = settings->spin_ns;

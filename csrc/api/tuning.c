@@ -6,8 +6,6 @@
 #include "api/error.h"
 #include "engine/core/world.h"
 
-#define BUDGET_BYTES ((size_t)64 * 1024 * 1024)
-
 const struct jaccl_tuning jaccl_default_tunings[JACCL_TRANSPORT_COUNT] = {
     // These costs lie between the readings of benchmarks/race.py. JACCL_COSTS replaces them.
     [JACCL_RDMA] = {.costs = {.hop_ns = 4000,
@@ -17,18 +15,15 @@ const struct jaccl_tuning jaccl_default_tunings[JACCL_TRANSPORT_COUNT] = {
                               .copy_ns = 96,
                               .wake_ns = 5000},
                     .chunk_bytes = JACCL_MAX_PAYLOAD_BYTES,
-                    .budget_bytes = BUDGET_BYTES,
                     .lag = 2,
                     .copies_once = true},
     // Only the proportions of a transport's costs matter. These two were set so that algorithms and
     // chunks change at the sizes where, on Linux, the alternatives took the same time.
     [JACCL_SHM] = {.costs = {.hop_ns = 400, .frame_ns = 400, .copy_ns = 200, .wake_ns = 20000},
                    .chunk_bytes = JACCL_MAX_PAYLOAD_BYTES,
-                   .budget_bytes = BUDGET_BYTES,
                    .lag = 1}, // With a shorter lag, fewer frames compete for the cache.
     [JACCL_TCP] = {.costs = {.hop_ns = 12000, .frame_ns = 5000, .copy_ns = 200, .wake_ns = 20000},
                    .chunk_bytes = JACCL_MAX_TCP_PAYLOAD_BYTES,
-                   .budget_bytes = BUDGET_BYTES,
                    .lag = 2},
 };
 

@@ -82,8 +82,8 @@ enum jaccl_repair_stage {
 
 // How far one end has come with renewing a link. Once it is open, it sends this to the other end.
 struct jaccl_attempt {
-    uint32_t version; // Each attempt has a higher one, which is the same at both ends.
-    uint32_t stage;
+    uint32_t version;     // Each attempt has a higher one, which is the same at both ends.
+    uint32_t stage;       // The user starts it at JACCL_OPENING, and the link takes it from there.
     uint8_t address[128]; // Only links read this.
 };
 

@@ -120,14 +120,15 @@ static PyObject *link_time(PyObject *self, PyObject *arguments) {
     for (size_t index = 0; index < count; index++) {
         valid = valid && moves[index].length <= length;
     }
-    PyThreadState *thread = PyEval_SaveThread();
-    bool timed = valid && jaccl_link_time(link, moves, count, payload,
-                                          (uint64_t)(patience * (double)JACCL_SECOND));
-    PyEval_RestoreThread(thread);
-    PyBuffer_Release(&script);
     if (!valid) {
+        PyBuffer_Release(&script);
         return PyErr_Format(PyExc_ValueError, "a move or the patience is out of range");
     }
+    uint64_t patience_ns = (uint64_t)(patience * (double)JACCL_SECOND);
+    PyThreadState *thread = PyEval_SaveThread();
+    bool timed = jaccl_link_time(link, moves, count, payload, patience_ns);
+    PyEval_RestoreThread(thread);
+    PyBuffer_Release(&script);
     return timed ? Py_NewRef(Py_None) : jaccl_py_raise(&link->failure);
 }
 

@@ -202,8 +202,11 @@ bool jaccl_blame(const struct jaccl_world *world, uint64_t reported, uint64_t qu
         jaccl_failure_set(failure, JACCL_MISMATCH, 0, "ranks disagree on the order of their calls");
         return final;
     }
-    struct search search = {world, reported & ~quiet,
-                            .suspended = world->diagnosis.suspended & reported};
+    struct search search = {.world = world, .reported = reported & ~quiet};
+    for (uint64_t ranks = reported; ranks != 0;) {
+        unsigned rank = jaccl_ranks_pop(&ranks);
+        search.suspended |= world->diagnosis.reports[rank].was_suspended ? jaccl_rank_bit(rank) : 0;
+    }
     search.reached[waiter->rank] = 1;
     while (widen(&search)) {
     }

@@ -30,8 +30,7 @@ struct jaccl_report {
 struct jaccl_diagnosis {
     struct jaccl_report *reports; // They are indexed by world rank.
     _Atomic uint64_t claimed;     // These ranks' reports are being written.
-    _Atomic uint64_t reported;    // These ranks' reports can be read,
-    _Atomic uint64_t suspended;   // and these say that their rank has just woken.
+    _Atomic uint64_t reported;    // These ranks' reports can be read.
 
     // These say why this rank began it. The one thread that does writes them under a wire's lock.
     struct jaccl_call_info overdue;
@@ -50,7 +49,6 @@ static inline void jaccl_diagnosis_file(struct jaccl_diagnosis *diagnosis,
     uint64_t rank = UINT64_C(1) << report->rank;
     if ((atomic_fetch_or(&diagnosis->claimed, rank) & rank) == 0) {
         diagnosis->reports[report->rank] = *report;
-        atomic_fetch_or(&diagnosis->suspended, report->was_suspended ? rank : 0);
         atomic_fetch_or(&diagnosis->reported, rank);
     }
 }

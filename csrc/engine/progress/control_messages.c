@@ -44,15 +44,22 @@ void jaccl_compare_with_history(struct jaccl_wire *wire, const struct jaccl_endp
 }
 
 static bool take_abort(struct jaccl_world *world, const void *payload) {
-    const unsigned causes = 1U << JACCL_PEER_TIMEOUT | 1U << JACCL_PEER_LOST |
-                            1U << JACCL_MISMATCH | 1U << JACCL_LINK_FAILED | 1U << JACCL_ABORTED;
     struct jaccl_failure failure;
     memcpy(&failure, payload, sizeof failure);
-    if (failure.status == JACCL_NO_MEMORY) {
+    switch (failure.status) {
+    case JACCL_NO_MEMORY:
         failure.status = JACCL_ABORTED; // Memory ran out there, and not here.
+        break;
+    case JACCL_PEER_TIMEOUT:
+    case JACCL_PEER_LOST:
+    case JACCL_MISMATCH:
+    case JACCL_LINK_FAILED:
+    case JACCL_ABORTED:
+        break;
+    default:
+        return false;
     }
-    if ((unsigned)failure.status >= JACCL_STATUS_COUNT || (causes >> failure.status & 1U) == 0 ||
-        failure.cable.kind >= JACCL_CABLE_FAULT_KINDS) {
+    if (failure.cable.kind >= JACCL_CABLE_FAULT_KINDS) {
         return false;
     }
     failure.ranks &= jaccl_ranks_below(world->size);

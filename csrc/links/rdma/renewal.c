@@ -100,7 +100,6 @@ void jaccl_rdma_renew(struct jaccl_link *link, struct jaccl_attempt *own,
         rdma->frames_sent = rdma->frames_accepted = rdma->frames_released = 0;
         rdma->frames_to_recall = 0;
         rdma->checks = (struct jaccl_rdma_checks){0};
-        own->stage = JACCL_OPENING;
         jaccl_rdma_monitor_begin(rdma, JACCL_OPENING, reopen_device);
         return;
     }
